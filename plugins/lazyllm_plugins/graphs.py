@@ -1,0 +1,108 @@
+"""The weightless graphs that run at a cut. Each holds one custom node, with an ONNX function body as its reference.
+
+They are kept apart from the layers, so that a layer needs no plugin and any layer can be scored.
+"""
+
+import onnx_ir as ir
+
+_TYPE_NAMES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16"}
+
+_HEADER = '<ir_version: 10, opset_import: ["": 23, "lazyllm": 1]>'
+_FUNCTION_HEADER = '<domain: "lazyllm", opset_import: ["": 23]>'
+
+_IMPORTANCE_BODY = """
+LazyImportance <scale> (queries, positions, key_cache, key_positions) => (scores) {
+    zero = Constant <value_ints = [0]> ()
+    one = Constant <value_ints = [1]> ()
+    two = Constant <value_ints = [2]> ()
+    rest = Constant <value_ints = [-1]> ()
+    filled = Shape(key_positions)
+    heads = Shape <start = 1, end = 2> (queries)
+    head_size = Shape <start = 2> (queries)
+    kv_heads = Shape <start = 1, end = 2> (key_cache)
+
+    stored_keys = Slice(key_cache, zero, filled, two)
+    keys = Cast <to = 1> (stored_keys)
+    key_columns = Transpose <perm = [0, 1, 3, 2]> (keys)
+    wide_queries = Cast <to = 1> (queries)
+    by_head = Transpose <perm = [1, 0, 2]> (wide_queries)
+    group_shape = Concat <axis = 0> (one, kv_heads, rest, head_size)
+    by_group = Reshape(by_head, group_shape)
+    products = MatMul(by_group, key_columns)
+    factor = Constant <value_float: float = @scale> ()
+    scaled = Mul(products, factor)
+    head_shape = Concat <axis = 0> (heads, rest, filled)
+    logits = Reshape(scaled, head_shape)
+
+    row_positions = Unsqueeze(positions, one)
+    visible = LessOrEqual(key_positions, row_positions)
+    closed = Constant <value_float = -1e30> ()
+    visible_logits = Where(visible, logits, closed)
+    probabilities = Softmax <axis = -1> (visible_logits)
+    scores = ReduceMean <keepdims = 0> (probabilities, one)
+}
+"""
+
+# ONNX's TopK gives ties to the lower index, and leaves NaN undefined; here NaN counts as minus infinity.
+_TOP_K_BODY = """
+LazyTopK (values, places) => (chosen) {
+    count = Shape(places)
+    undefined = IsNaN(values)
+    lowest = Constant <value_float = -inf> ()
+    ordered = Where(undefined, lowest, values)
+    best_values, best = TopK(ordered, count)
+    chosen, ranks = TopK <largest = 0> (best, count)
+}
+"""
+
+_MERGE_BODY = """
+LazyMerge (aux, hidden, dropped, dropped_rows, revived_rows) => (aux_out, revived) {
+    one = Constant <value_ints = [1]> ()
+    leaving = Gather(hidden, dropped)
+    targets = Unsqueeze(dropped_rows, one)
+    aux_out = ScatterND(aux, targets, leaving)
+    revived = Gather(aux, revived_rows)
+}
+"""
+
+
+def importance_graph(dtype: str, heads: int, kv_heads: int, capacity: int, head_size: int, scale: float) -> ir.Model:
+    """Each head's attention probability on each cache slot, averaged over a window of query rows."""
+    element = _TYPE_NAMES[dtype]
+    graph = f"""
+    importance (
+        {element}[window, {heads}, {head_size}] queries, float[window] positions,
+        {element}[1, {kv_heads}, {capacity}, {head_size}] key_cache, float[filled] key_positions
+    ) => (float[{heads}, filled] scores) {{
+        scores = lazyllm.LazyImportance <scale: float = {scale}> (queries, positions, key_cache, key_positions)
+    }}"""
+    return _model(graph, _IMPORTANCE_BODY)
+
+
+def top_k_graph(heads: int) -> ir.Model:
+    """The indices into `slots`, rising, of the best mean scores. Only the length of `places` is read: it is k."""
+    graph = f"""
+    top_k (float[{heads}, filled] scores, int64[candidates] slots, int64[kept] places) => (int64[kept] chosen) {{
+        head_axis = Constant <value_ints = [0]> ()
+        means = ReduceMean <keepdims = 0> (scores, head_axis)
+        values = Gather(means, slots)
+        chosen = lazyllm.LazyTopK(values, places)
+    }}"""
+    return _model(graph, _TOP_K_BODY)
+
+
+def merge_graph(dtype: str, capacity: int, hidden_size: int) -> ir.Model:
+    """`aux[dropped_rows] = hidden[dropped]` in place, and `revived = aux[revived_rows]`. No row is in both."""
+    element = _TYPE_NAMES[dtype]
+    graph = f"""
+    merge (
+        {element}[{capacity}, {hidden_size}] aux, {element}[count, {hidden_size}] hidden,
+        int64[leaving] dropped, int64[leaving] dropped_rows, int64[returning] revived_rows
+    ) => ({element}[{capacity}, {hidden_size}] aux_out, {element}[returning, {hidden_size}] revived) {{
+        aux_out, revived = lazyllm.LazyMerge(aux, hidden, dropped, dropped_rows, revived_rows)
+    }}"""
+    return _model(graph, _MERGE_BODY)
+
+
+def _model(graph: str, body: str) -> ir.Model:
+    return ir.from_onnx_text(_HEADER + graph + _FUNCTION_HEADER + body)

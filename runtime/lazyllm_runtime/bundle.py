@@ -1,0 +1,160 @@
+"""The bundle format: a folder, and the manifest that describes it. See docs/formats.md."""
+
+import json
+import os
+import reprlib
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any, get_args, get_origin
+
+import ml_dtypes
+import numpy as np
+
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.text_files import read_json
+
+FORMAT_NAME = "lazyllm-trt bundle"
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+TARGETS = ("onnxruntime", "tensorrt")
+DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    max_context: int
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    name: str
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    source: str
+    target: str
+    dtype: str
+    shape: ModelShape
+    end_token_ids: list[int]
+    special_tokens: dict[str, str]
+    files: dict[str, StoredFile]
+    """By role, such as "layer_00.onnx". The name on disk differs where that one was taken."""
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT_NAME, **asdict(self)}, indent=1) + "\n"
+
+
+def layer_name(index: int) -> str:
+    return f"layer_{index:02d}"
+
+
+def describe_file(path: Path) -> StoredFile:
+    crc32 = size = 0
+    with path.open("rb") as file:
+        while block := file.read(2**18):
+            crc32 = zlib.crc32(block, crc32)
+            size += len(block)
+    return StoredFile(path.name, size, crc32)
+
+
+class Bundle:
+    """A bundle folder whose manifest is valid."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = self._read_manifest()
+
+    def path(self, role: str) -> Path:
+        if role not in self.manifest.files:
+            raise self.damaged(f"{MANIFEST_NAME} does not list {role}")
+        path = self.folder / self.manifest.files[role].name
+        if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, it is False for an overlong name
+            raise self.damaged(f"{path.name} is missing")
+        return path
+
+    def damaged(self, cause: str) -> LazyLLMError:
+        return LazyLLMError(
+            f"the bundle in {self.folder} is damaged: {cause}; copy it again, or rebuild it with lazyllm-export --force"
+        )
+
+    def verify_files(self, *suffixes: str) -> None:
+        """Check the files of these kinds. A flipped bit in a weight would otherwise load, run and answer wrongly."""
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(self._verify_file, [role for role in self.manifest.files if role.endswith(suffixes)]))
+
+    def _verify_file(self, role: str) -> None:
+        path, stored = self.path(role), self.manifest.files[role]
+        try:
+            if (size := path.stat().st_size) != stored.size:
+                raise self.damaged(f"{stored.name} has {size} bytes, not {stored.size}")
+            if describe_file(path) != stored:
+                raise self.damaged(f"{stored.name} does not match its checksum")
+        except OSError as error:
+            raise LazyLLMError(f"cannot read {path}: {error.strerror}") from None
+
+    def _read_manifest(self) -> Manifest:
+        path = self.folder / MANIFEST_NAME
+        try:
+            content = read_json(path, MANIFEST_NAME)
+        except LazyLLMError as error:
+            raise LazyLLMError(
+                f"no usable bundle in {self.folder}: {error}; make one with lazyllm-export --model MODEL --out DIR"
+            ) from None
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise LazyLLMError(
+                f"the bundle in {self.folder} has format_version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}; upgrade lazyllm-trt, or rebuild it with lazyllm-export --force"
+            )
+        try:
+            manifest: Manifest = _typed(content, Manifest, MANIFEST_NAME)
+            _check_values(manifest)
+        except ValueError as error:
+            raise self.damaged(str(error)) from None
+        return manifest
+
+
+def _typed(value: Any, kind: Any, name: str) -> Any:
+    """Turn parsed JSON into the annotated type `kind`."""
+    container = dict if is_dataclass(kind) else get_origin(kind) or kind
+    if type(value) is not container:
+        raise ValueError(f"{name} is {'missing' if value is None else reprlib.repr(value)}")
+    if isinstance(kind, type) and is_dataclass(kind):
+        return kind(**{field.name: _typed(value.get(field.name), field.type, field.name) for field in fields(kind)})
+    if container is dict:
+        return {key: _typed(item, get_args(kind)[1], f"{name}[{key!r}]") for key, item in value.items()}
+    if container is list:
+        return [_typed(item, get_args(kind)[0], f"an item of {name}") for item in value]
+    return value
+
+
+def _check_values(manifest: Manifest) -> None:
+    for name, known in ("format_version", [FORMAT_VERSION]), ("target", TARGETS), ("dtype", DTYPES):
+        if getattr(manifest, name) not in known:
+            raise ValueError(f"{name} is {reprlib.repr(getattr(manifest, name))}")
+    for name, size in asdict(manifest.shape).items():
+        if not 0 < size <= 2**24:  # Positions are float32, which counts exactly up to here.
+            raise ValueError(f"{name} is {size}")
+    listed_layers = {role.partition(".")[0] for role in manifest.files if role.startswith("layer_")}
+    if len(listed_layers) != manifest.shape.layers:
+        raise ValueError(f"layers is {manifest.shape.layers}, but {len(listed_layers)} are listed")
+    for stored in manifest.files.values():
+        # Windows's rules are the stricter: both slashes and a drive letter lead elsewhere.
+        if stored.name in ("", "..") or "\0" in stored.name or PureWindowsPath(stored.name).name != stored.name:
+            raise ValueError(f"{MANIFEST_NAME} names {stored.name!r}, which is outside the folder")

@@ -1,0 +1,58 @@
+"""Render chat messages through a model's template, in the dialect of Jinja that transformers defines."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache, partial
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from lazyllm_runtime.errors import LazyLLMError
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def render_chat(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
+    for index, message in enumerate(messages):
+        for field in "role", "content":
+            if not isinstance(message, Mapping) or not isinstance(message.get(field), str):
+                raise LazyLLMError(f"chat message {index} needs a string {field!r}")
+    if not any(message["content"] for message in messages):
+        raise LazyLLMError("the prompt is empty")
+    try:
+        return _compile(template).render(
+            special_tokens, messages=messages, add_generation_prompt=True, tools=None, documents=None
+        )
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise LazyLLMError(f"the model's chat template failed: {error}") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it as an instance attribute
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@lru_cache(maxsize=8)
+def _compile(template: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    # Jinja's own tojson escapes HTML, which the model never saw in training.
+    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+    environment.globals.update(
+        raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+    return environment.from_string(template)

@@ -1,0 +1,131 @@
+"""The KV caches, the Aux Cache and the working buffers, and the graph calls that move states among them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazyllm_runtime.backends.base import Array, Backend
+from lazyllm_runtime.bundle import Manifest, layer_name
+from lazyllm_runtime.cache_index import Batch, Indices
+
+_NO_TOKENS = np.empty(0, np.int64)
+
+
+class Executor:
+    """Every buffer is allocated here, once.
+
+    A token's state is in one of two places. The tokens that ran last are "in flight" in a working buffer, and pass from
+    layer to layer there. All others wait in the Aux Cache, each in its own row, at whatever depth it has reached.
+    """
+
+    def __init__(self, backend: Backend, manifest: Manifest) -> None:
+        self.shape = shape = manifest.shape
+        self.chunk_rows = min(backend.chunk_rows, shape.max_context)
+        self._memory = backend.memory
+        self._embedding, self._head = backend.graph("embedding"), backend.graph("head")
+        self._importance, self._top_k = backend.graph("importance"), backend.graph("top_k")
+        self._merge = backend.graph("merge")
+        self._layers = [backend.graph(layer_name(index)) for index in range(shape.layers)]
+
+        zeros, dtype, capacity, chunk = self._memory.zeros, manifest.dtype, shape.max_context, self.chunk_rows
+        cache_shape = (1, shape.kv_heads, capacity, shape.head_size)
+        self._keys = [zeros(cache_shape, dtype) for _ in self._layers]
+        self._values = [zeros(cache_shape, dtype) for _ in self._layers]
+        self._aux = zeros((capacity, shape.hidden_size), dtype)
+        # Layers alternate between the two. Each has room for revived states behind those in flight.
+        self._working = [zeros((2 * chunk, shape.hidden_size), dtype) for _ in range(2)]
+        self._queries = zeros((chunk, shape.heads, shape.head_size), dtype)
+        self._scores = zeros((shape.heads * capacity,), "float32")
+        self._logits = zeros((shape.vocab_size,), "float32")
+        self._positions, self._key_positions = zeros((chunk,), "float32"), zeros((capacity,), "float32")
+        self._token_ids, self._rows, self._dropped, self._dropped_rows, self._revived_rows = (
+            zeros((chunk,), "int64") for _ in range(5)
+        )
+        self._first_slot = zeros((1,), "int64")
+        self._slots, self._chosen = zeros((capacity,), "int64"), zeros((capacity,), "int64")
+        self._every_row = self._memory.upload(zeros((chunk,), "int64"), np.arange(chunk))
+
+        self._side = 0
+        self._in_flight = _NO_TOKENS
+        self._last_count = self._last_filled = 0
+
+    def reset(self) -> None:
+        """Forget the last request, which may have been interrupted."""
+        self._in_flight = _NO_TOKENS
+
+    def embed(self, token_ids: Indices, tokens: Indices) -> None:
+        self._bring_in_flight(_NO_TOKENS)
+        self._side = 0
+        hidden = self._working[0][: len(tokens)]
+        self._embedding(token_ids=self._memory.upload(self._token_ids, token_ids), hidden=hidden)
+        self._in_flight = tokens
+
+    def run_layers(self, layers: range, batch: Batch) -> None:
+        upload, count = self._memory.upload, len(batch.tokens)
+        rows = upload(self._rows, self._bring_in_flight(batch.tokens))
+        shared = {
+            "positions": upload(self._positions, batch.positions),
+            "first_slot": upload(self._first_slot, np.array([batch.first_slot])),
+            "key_positions": upload(self._key_positions, batch.key_positions),
+            "masked": np.array([batch.masked]),
+            "queries": self._queries[:count],
+        }
+        for layer in layers:
+            keys, values = self._keys[layer], self._values[layer]
+            self._layers[layer](
+                states=self._working[self._side],
+                rows=rows,
+                hidden=self._working[1 - self._side][:count],
+                key_cache=keys,
+                value_cache=values,
+                key_cache_out=keys,
+                value_cache_out=values,
+                **shared,
+            )
+            self._side, rows = 1 - self._side, self._every_row[:count]
+        self._in_flight = batch.tokens if layers.stop < self.shape.layers else _NO_TOKENS  # No layer needs them again.
+        self._last_count, self._last_filled = count, len(batch.key_positions)
+
+    def importance(self, layer: int, window: int) -> Array:
+        """[heads, filled] The mean attention of the last `window` rows in `layer`, which has just run."""
+        newest = slice(max(0, self._last_count - window), self._last_count)
+        scores = self._scores[: self.shape.heads * self._last_filled].reshape(self.shape.heads, -1)
+        self._importance(
+            queries=self._queries[newest],
+            positions=self._positions[newest],
+            key_cache=self._keys[layer],
+            key_positions=self._key_positions[: self._last_filled],
+            scores=scores,
+        )
+        return scores
+
+    def top_k(self, scores: Array, slots: Indices, count: int) -> Indices:
+        """The indices into `slots`, rising, of the `count` best scores averaged over heads. Ties go to the lower."""
+        candidates, chosen = self._memory.upload(self._slots, slots), self._chosen[:count]
+        self._top_k(scores=scores, slots=candidates, places=candidates[:count], chosen=chosen)
+        return self._memory.download(chosen)
+
+    def logits(self) -> NDArray[np.float32]:
+        """[vocab] From the last row that the last layer computed."""
+        row = self._memory.upload(self._rows, np.array([self._last_count - 1]))
+        self._head(states=self._working[self._side], rows=row, logits=self._logits)
+        return self._memory.download(self._logits)
+
+    def _bring_in_flight(self, tokens: Indices) -> Indices:
+        """Park the other tokens in the Aux Cache, fetch those of `tokens` that wait there, and return their rows."""
+        flying = self._in_flight
+        if np.array_equal(tokens, flying):
+            return np.arange(len(tokens))
+        dropped = np.flatnonzero(~np.isin(flying, tokens))
+        waiting = ~np.isin(tokens, flying)
+        rows = np.where(waiting, len(flying) + np.cumsum(waiting) - 1, np.searchsorted(flying, tokens))
+        upload, working = self._memory.upload, self._working[self._side]
+        self._merge(
+            aux=self._aux,
+            hidden=working[: len(flying)],
+            dropped=upload(self._dropped, dropped),
+            dropped_rows=upload(self._dropped_rows, flying[dropped]),
+            revived_rows=upload(self._revived_rows, tokens[waiting]),
+            aux_out=self._aux,
+            revived=working[len(flying) : len(flying) + np.count_nonzero(waiting)],
+        )
+        return rows

@@ -1,0 +1,94 @@
+"""Turn a prompt into token ids that fit the model, or say why it does not."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.chat import Messages, render_chat
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.text_files import MAX_JSON_CHARACTERS, read_text
+
+Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Messages
+
+
+def max_prompt_characters(max_context: int) -> int:
+    """Far above any real text that fits, so that a huge prompt is refused before it is tokenised."""
+    return max(2**20, 16 * max_context)
+
+
+class PromptEncoder:
+    def __init__(self, bundle: Bundle) -> None:
+        self._shape = bundle.manifest.shape
+        self._special_tokens = bundle.manifest.special_tokens
+        self.tokenizer = _load_tokenizer(bundle) if "tokenizer.json" in bundle.manifest.files else None
+        self._chat_template = None
+        if "chat_template.jinja" in bundle.manifest.files:
+            path = bundle.path("chat_template.jinja")
+            self._chat_template = read_text(path, str(path), MAX_JSON_CHARACTERS)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if not isinstance(items, Sequence) or isinstance(items, bytes | bytearray):
+            raise LazyLLMError(
+                f"a prompt is a string, a list of token ids or a list of chat messages, not {type(prompt).__name__}"
+            )
+        if not items:
+            raise LazyLLMError("the prompt is empty")
+        if isinstance(items, str):
+            start_token = self._special_tokens.get("bos_token")
+            items = self._tokenize(items, add_special_tokens=not (start_token and items.startswith(start_token)))
+        elif isinstance(items[0], Mapping):
+            if self._chat_template is None:
+                raise LazyLLMError("this model has no chat template; give the prompt as plain text")
+            items = self._tokenize(
+                render_chat(self._chat_template, items, self._special_tokens), add_special_tokens=False
+            )
+        return self._checked(items)
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self.tokenizer is None:
+            raise LazyLLMError("this bundle's checkpoint had no tokenizer; give the prompt as token ids")
+        if len(text) > (limit := max_prompt_characters(self._shape.max_context)):
+            raise LazyLLMError(
+                f"the prompt has {len(text)} characters, and the limit is {limit} "
+                f"for this bundle's context of {self._shape.max_context} tokens"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise LazyLLMError(f"the prompt is not valid Unicode at character {error.start}") from None
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def _checked(self, token_ids: Sequence[Any]) -> list[int]:
+        if not token_ids:
+            raise LazyLLMError("the prompt is empty once tokenised")
+        if len(token_ids) > self._shape.max_context:
+            raise LazyLLMError(
+                f"the prompt has {len(token_ids)} tokens, but this bundle's context holds {self._shape.max_context}"
+            )
+        for index, token in enumerate(token_ids):
+            if isinstance(token, bool) or not isinstance(token, int | Integral):
+                raise LazyLLMError(f"item {index} of the prompt is {reprlib.repr(token)}, not a token id")
+            if not 0 <= int(token) < self._shape.vocab_size:
+                raise LazyLLMError(
+                    f"token id {token} at index {index} is outside the vocabulary (0 to {self._shape.vocab_size - 1})"
+                )
+        return [int(token) for token in token_ids]
+
+
+def _load_tokenizer(bundle: Bundle) -> Tokenizer:
+    path = bundle.path("tokenizer.json")
+    text = read_text(path, str(path), 2**28)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise bundle.damaged(f"{path.name} does not load ({error})") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

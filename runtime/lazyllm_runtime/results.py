@@ -1,0 +1,37 @@
+"""What a request returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Stats:
+    ttft_s: float
+    """Seconds to the first token, tokenising included."""
+    total_s: float
+    """Seconds to the last token. The time a stream waits for its reader is left out."""
+    prompt_tokens: int
+    prefill_tokens_per_layer: list[int]
+    """Tokens that each layer computed before the first token."""
+    prompt_computed: float
+    """Share of prompt tokens x layers computed by the end, revivals included."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    """The generated tokens, with the one that ended the answer."""
+    finish_reason: Literal["stop", "length"]
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One generated token of a stream."""
+
+    text: str
+    """Empty while a character or a possible stop string is incomplete."""
+    token_id: int
+    completion: Completion | None = None
+    """The whole result, on the last chunk."""

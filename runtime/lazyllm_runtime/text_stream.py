@@ -1,0 +1,70 @@
+"""Turn generated tokens into text, piece by piece, up to the first stop string."""
+
+import re
+import reprlib
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from lazyllm_runtime.errors import LazyLLMError
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class TextStream:
+    """`text` only grows, and ends equal to the whole decode, cut before the first stop string."""
+
+    def __init__(self, tokenizer: Tokenizer | None, stop: str | Sequence[str] | None) -> None:
+        stop = [] if stop is None else [stop] if isinstance(stop, str) else stop
+        if not isinstance(stop, list | tuple) or not all(isinstance(item, str) and item for item in stop):
+            raise LazyLLMError(f"stop must be a non-empty string or a list of them, not {reprlib.repr(stop)}")
+        if stop and tokenizer is None:
+            raise LazyLLMError("stop strings need a tokenizer, and this bundle's checkpoint had none")
+        self._tokenizer = tokenizer
+        self._stop = tuple(stop)
+        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._token_ids: list[int] = []
+        self._waiting: list[int] = []
+        self._held = ""
+        self.text = ""
+        self.stopped = False
+
+    def push(self, token_id: int) -> None:
+        if self._tokenizer is None:
+            return
+        self._token_ids.append(token_id)
+        self._waiting.append(token_id)
+        if self._may_continue_bytes(self._tokenizer, token_id):
+            # One bad byte later turns the whole run of byte tokens into U+FFFD, so none of it is shown yet.
+            if self._stop:
+                self._stop_within(self._tokenizer.decode(self._token_ids)[len(self.text) :])
+            return
+        self._held += self._decoder.step(self._tokenizer, self._waiting) or ""
+        self._waiting = []
+        if not self._stop_within(self._held):
+            safe = self._start_of_possible_stop()
+            self.text += self._held[:safe]
+            self._held = self._held[safe:]
+
+    def finish(self) -> None:
+        if self._tokenizer is not None and not self.stopped:
+            rest = self._tokenizer.decode(self._token_ids)[len(self.text) :]
+            if not self._stop_within(rest):
+                self.text += rest
+
+    @staticmethod
+    def _may_continue_bytes(tokenizer: Tokenizer, token_id: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(tokenizer.id_to_token(token_id) or "")) or not tokenizer.decode([token_id])
+
+    def _stop_within(self, unshown: str) -> bool:
+        if starts := [start for stop in self._stop if (start := unshown.find(stop)) >= 0]:
+            self.text += unshown[: min(starts)]
+            self.stopped = True
+        return self.stopped
+
+    def _start_of_possible_stop(self) -> int:
+        for start in range(len(self._held)):
+            if any(stop.startswith(self._held[start:]) for stop in self._stop):
+                return start
+        return len(self._held)
