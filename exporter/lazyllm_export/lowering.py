@@ -1,0 +1,172 @@
+"""Replace the attention marker, and a few slow patterns, by what each target runs best."""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript.rewriter import pattern
+
+from lazyllm_export.tracing import MARKER_DOMAIN
+from lazyllm_runtime.bundle import ModelShape
+
+# The first three inputs and the first output are the marker's own. The rest join the layer's interface.
+_SIGNATURE = """
+attention (
+    {type}[1, count, {query_width}] query, {type}[1, count, {key_width}] key, {type}[1, count, {key_width}] value,
+    float[count] positions, int64[1] first_slot, float[filled] key_positions, {extra_input}
+    {cache} key_cache, {cache} value_cache
+) => (
+    {type}[1, count, {query_width}] context,
+    {type}[count, {heads}, {head_size}] queries, {cache} key_cache_out, {cache} value_cache_out
+) {{
+    query_shape = Constant <value_ints = [-1, {heads}, {head_size}]> ()
+    queries = Reshape(query, query_shape)
+"""
+
+_VISIBLE = """
+    column = Constant <value_ints = [1, 1, -1, 1]> ()
+    row_positions = Reshape(positions, column)
+    visible = LessOrEqual(key_positions, row_positions)
+"""
+
+# GroupQueryAttention is a flash kernel that appends to the caches in place. Its bias input cannot be left empty at
+# run time, so there are two of it; neither holds a weight. The bias is finite because a whole block can be hidden.
+_GROUP_QUERY = (
+    "com.microsoft.GroupQueryAttention <num_heads = {heads}, kv_num_heads = {kv_heads}, scale: float = {scale}>"
+)
+_ONNXRUNTIME_BODY = """
+    filled = Shape(key_positions)
+    total = Cast <to = 6> (filled)
+    count = Shape(positions)
+    one = Constant <value_ints = [1]> ()
+    last_row = Sub(count, one)
+    wide_last_slot = Add(first_slot, last_row)
+    last_slot = Cast <to = 6> (wide_last_slot)
+    context, key_cache_out, value_cache_out = If(masked) <
+        then_branch = with_mask () => ({type}[1, count, {query_width}] c1, {cache} k1, {cache} v1) {{
+            {visible}
+            open_fp32 = Constant <value_float = 0.0> ()
+            open = Cast <to = {type_code}> (open_fp32)
+            closed_fp32 = Constant <value_float = {lowest}> ()
+            closed = Cast <to = {type_code}> (closed_fp32)
+            bias = Where(visible, open, closed)
+            c1, k1, v1 = {group_query} (query, key, value, key_cache, value_cache, last_slot, total, "", "", "", bias)
+        }},
+        else_branch = causal () => ({type}[1, count, {query_width}] c2, {cache} k2, {cache} v2) {{
+            c2, k2, v2 = {group_query} (query, key, value, key_cache, value_cache, last_slot, total)
+        }}
+    >
+}}
+"""
+
+# TensorRT builds is_causal and nonpad_kv_seqlen without complaint, but aligns the first top-left and ignores the
+# second. So the caches are sliced, and the mask always comes from positions.
+_TENSORRT_BODY = """
+    zero = Constant <value_ints = [0]> ()
+    key_shape = Constant <value_ints = [1, -1, {kv_heads}, {head_size}]> ()
+    key_rows = Reshape(key, key_shape)
+    value_rows = Reshape(value, key_shape)
+    query_rows = Unsqueeze(queries, zero)
+    new_keys = Transpose <perm = [0, 2, 1, 3]> (key_rows)
+    new_values = Transpose <perm = [0, 2, 1, 3]> (value_rows)
+    query_heads = Transpose <perm = [0, 2, 1, 3]> (query_rows)
+    key_cache_out = TensorScatter <axis = 2> (key_cache, new_keys, first_slot)
+    value_cache_out = TensorScatter <axis = 2> (value_cache, new_values, first_slot)
+    filled = Shape(key_positions)
+    slot_axis = Constant <value_ints = [2]> ()
+    keys = Slice(key_cache_out, zero, filled, slot_axis)
+    values = Slice(value_cache_out, zero, filled, slot_axis)
+    {visible}
+    context_heads = Attention <scale: float = {scale}> (query_heads, keys, values, visible)
+    context_rows = Transpose <perm = [0, 2, 1, 3]> (context_heads)
+    context_shape = Constant <value_ints = [1, -1, {query_width}]> ()
+    context = Reshape(context_rows, context_shape)
+}}
+"""
+
+
+def attention_settings(model: ir.Model) -> dict[str, Any]:
+    """The scale, heads, kv_heads and head_size that the traced layer gave its attention."""
+    return {name: attribute.value for name, attribute in _marker(model).attributes.items()}
+
+
+def lower_attention(model: ir.Model, target: str, shape: ModelShape) -> None:
+    marker = _marker(model)
+    dtype = marker.outputs[0].dtype
+    assert dtype is not None
+    fused = target == "onnxruntime"
+    settings = attention_settings(model)
+    text = (_SIGNATURE + (_ONNXRUNTIME_BODY if fused else _TENSORRT_BODY)).format(
+        **settings,
+        type=dtype.name.lower(),
+        type_code=int(dtype),
+        query_width=shape.heads * shape.head_size,
+        key_width=shape.kv_heads * shape.head_size,
+        # TensorRT updates a cache in place only if its length is static.
+        cache=f"{dtype.name.lower()}[1, {shape.kv_heads}, {shape.max_context}, {shape.head_size}]",
+        extra_input="bool[1] masked," if fused else "",
+        visible=_VISIBLE,
+        group_query=_GROUP_QUERY.format(**settings),
+        lowest=float(dtype.min) / 2,
+    )
+    body = ir.from_onnx_text('<ir_version: 11, opset_import: ["": 24, "com.microsoft": 1]>' + text).graph
+    _splice(model.graph, marker, body)
+    del model.opset_imports[MARKER_DOMAIN]
+    if not fused:
+        model.opset_imports[""] = 24  # for TensorScatter; what was traced at 23 means the same at 24
+    passes.NameFixPass()(model)
+
+
+def tune(model: ir.Model, target: str) -> None:
+    rules = [pattern.RewriteRule(_rotary_between_transposes, _rotary_on_rows)]
+    if target == "onnxruntime":
+        rules.append(pattern.RewriteRule(_product_with_transpose, _fused_product))
+        model.opset_imports["com.microsoft"] = 1
+    pattern.RewriteRuleSet(rules).apply_to_model(model)
+    passes.RemoveUnusedNodesPass()(model)
+
+
+def _marker(model: ir.Model) -> ir.Node:
+    (marker,) = (node for node in model.graph if node.domain == MARKER_DOMAIN)
+    return marker
+
+
+def _splice(graph: ir.Graph, marker: ir.Node, body: ir.Graph) -> None:
+    inputs, outputs, nodes = list(body.inputs), list(body.outputs), list(body)
+    body.inputs.clear()
+    body.outputs.clear()
+    body.remove(nodes)
+    known = {value.name: value for value in graph.inputs} | dict(
+        zip(("query", "key", "value"), marker.inputs, strict=True)
+    )
+    for value in inputs:
+        if (existing := known.get(value.name)) is not None:
+            value.replace_all_uses_with(existing)
+        else:
+            graph.inputs.append(value)
+    graph.insert_after(marker, nodes)
+    marker.outputs[0].replace_all_uses_with(outputs[0])
+    graph.remove(marker, safe=True)
+    graph.outputs.extend(outputs[1:])
+
+
+def _rotary_between_transposes(op: Any, rows: Any, cos: Any, sin: Any, split: Any, merge: Any) -> Any:
+    by_head = op.Transpose(op.Reshape(rows, split, _allow_other_attributes=True), perm=[0, 2, 1, 3])
+    rotated = op.RotaryEmbedding(by_head, cos, sin, _outputs=["rotated"])
+    return op.Reshape(op.Transpose(rotated, perm=[0, 2, 1, 3]), merge, _allow_other_attributes=True)
+
+
+def _rotary_on_rows(op: Any, rows: Any, cos: Any, sin: Any, rotated: ir.Value, **_: Any) -> Any:
+    """RotaryEmbedding also takes [1, rows, heads x head_size], which saves two copies of the queries and keys."""
+    node = rotated.producer()
+    assert node is not None
+    return op.RotaryEmbedding(rows, cos, sin, **{name: value.value for name, value in node.attributes.items()})
+
+
+def _product_with_transpose(op: Any, rows: Any, weight: Any) -> Any:
+    return op.MatMul(rows, op.Transpose(weight, perm=[1, 0]))
+
+
+def _fused_product(op: Any, rows: Any, weight: Any) -> Any:
+    """ONNX Runtime would otherwise copy every weight at load time to fold the transpose."""
+    return op.FusedMatMul(rows, weight, transB=1, _domain="com.microsoft")

@@ -1,0 +1,176 @@
+"""The export, from a model's name to a published bundle."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_export.lowering import attention_settings, lower_attention, tune
+from lazyllm_export.staging import Staging, check_destination, staged
+from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_layer
+from lazyllm_export.weights import copy_weights
+from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
+from lazyllm_runtime.bundle import DTYPES, FORMAT_VERSION, TARGETS, Manifest, ModelShape, layer_name
+from lazyllm_runtime.errors import LazyLLMError, require_integer
+from lazyllm_runtime.skeleton import Skeleton
+
+logger = logging.getLogger("lazyllm_export")
+
+Progress = Callable[[str, int, int], None]
+_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    dtype: str | None = None,
+    max_context: int | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Export a Hub id, a folder or an alias to the folder `out`.
+
+    `progress` is called before each step with its description, the steps done and the steps in all.
+    """
+    target = target or "onnxruntime"
+    dtype = _DTYPE_ALIASES.get(dtype or "fp32", dtype)
+    if dtype not in DTYPES:
+        raise LazyLLMError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    if target not in TARGETS:
+        raise LazyLLMError(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
+    if not os.fspath(model) or not os.fspath(out):
+        raise LazyLLMError("neither the model nor the output folder may be empty")
+    try:
+        destination = Path(out).resolve()
+        check_destination(destination, force)
+        checkpoint = Checkpoint(os.fspath(model))
+        job = _Export(checkpoint, target, dtype, _context_length(checkpoint, max_context), progress)
+        with staged(destination) as staging:
+            staging.publish(job.write(staging))
+    except OSError as error:
+        raise LazyLLMError(f"cannot export to {out}: {error}") from error
+
+
+def _context_length(checkpoint: Checkpoint, asked: int | None) -> int:
+    trained: int = checkpoint.config.max_position_embeddings
+    if asked is not None and require_integer("max_context", asked, 1) > trained:
+        raise LazyLLMError(f"max_context is {asked}, but {checkpoint.name} has only {trained} positions")
+    return int(asked or trained)
+
+
+class _Export:
+    def __init__(
+        self, checkpoint: Checkpoint, target: str, dtype: str, max_context: int, progress: Progress | None
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._target = target
+        self._dtype = dtype
+        self._max_context = max_context
+        self._progress = progress
+        self._steps_done = 0
+        self._skeleton = Skeleton(checkpoint.config, getattr(torch, dtype))
+        checkpoint.open_weights()
+        self._parameters = dict(self._skeleton.model.named_parameters(remove_duplicate=False))
+        self._stored_names = {name: self._stored_name(name) for name in self._parameters}
+
+    def write(self, staging: Staging) -> Manifest:
+        config = self._checkpoint.config
+        end_token_ids = self._checkpoint.end_token_ids()
+        special_tokens = self._write_text_files(staging)
+
+        self._report("Tracing")
+        layer, embedding, head = (
+            trace_layer(self._skeleton, 0),
+            trace_embedding(self._skeleton),
+            trace_head(self._skeleton),
+        )
+        attention = attention_settings(layer.model)
+        shape = ModelShape(
+            layers=config.num_hidden_layers,
+            hidden_size=config.hidden_size,
+            heads=attention["heads"],
+            kv_heads=attention["kv_heads"],
+            head_size=attention["head_size"],
+            vocab_size=config.vocab_size,
+            max_context=self._max_context,
+        )
+        for traced in layer, embedding, head:
+            tune(traced.model, self._target)
+        lower_attention(layer.model, self._target, shape)
+        for name, graph in {
+            "importance": importance_graph(self._dtype, capacity=shape.max_context, **attention),
+            "top_k": top_k_graph(shape.heads),
+            "merge": merge_graph(self._dtype, shape.max_context, shape.hidden_size),
+        }.items():
+            ir.save(graph, staging.path(f"{name}.onnx"))
+
+        self._report("Embedding and head")
+        # One file for both, so that tied weights are stored once.
+        tensors = self._copy([*embedding.weights, *head.weights], staging.path("outer.safetensors"))
+        _save(embedding, tensors, staging.path("embedding.onnx"))
+        _save(head, tensors, staging.path("head.onnx"))
+
+        for index in range(shape.layers):
+            self._report(f"Layer {index}")
+            own = {
+                name: name.replace(self._skeleton.layer_prefix(0), self._skeleton.layer_prefix(index))
+                for name in layer.weights
+            }
+            tensors = self._copy(list(own.values()), staging.path(f"{layer_name(index)}.safetensors"))
+            _save(layer, {name: tensors[own[name]] for name in own}, staging.path(f"{layer_name(index)}.onnx"))
+
+        self._report("Checksums")
+        return Manifest(
+            format_version=FORMAT_VERSION,
+            source=self._checkpoint.name,
+            target=self._target,
+            dtype=self._dtype,
+            shape=shape,
+            end_token_ids=end_token_ids,
+            special_tokens=special_tokens,
+            files=staging.files(),
+        )
+
+    def _stored_name(self, name: str) -> str:
+        """A tied parameter is stored under any one of its names."""
+        parameter = self._parameters[name]
+        tied = (other for other, shared in self._parameters.items() if shared is parameter)
+        stored = name if name in self._checkpoint else next(filter(self._checkpoint.__contains__, tied), name)
+        self._checkpoint.require_tensor(stored, tuple(parameter.shape))
+        return stored
+
+    def _copy(self, names: list[str], path: Path) -> dict[str, ir.ExternalTensor]:
+        shapes = {self._stored_names[name]: tuple(self._parameters[name].shape) for name in names}
+        tensors = copy_weights(self._checkpoint, shapes, getattr(torch, self._dtype), path)
+        return {name: tensors[self._stored_names[name]] for name in names}
+
+    def _write_text_files(self, staging: Staging) -> dict[str, str]:
+        """Returns the special tokens by name."""
+        staging.path("config.json").write_text(self._checkpoint.config.to_json_string(), encoding="utf-8")
+        tokenizer = self._checkpoint.tokenizer()
+        if tokenizer is None:
+            logger.warning("%s has no tokenizer, so the bundle takes and gives token ids only", self._checkpoint.name)
+            return {}
+        staging.path("tokenizer.json").write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+        template = tokenizer.chat_template
+        if template := template.get("default") if isinstance(template, dict) else template:
+            staging.path("chat_template.jinja").write_text(template, encoding="utf-8")
+        return {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+
+    def _report(self, description: str) -> None:
+        if self._progress:
+            self._progress(description, self._steps_done, self._checkpoint.config.num_hidden_layers + 3)
+        self._steps_done += 1
+
+
+def _save(traced: Traced, tensors: Mapping[str, ir.ExternalTensor], path: Path) -> None:
+    for name, value in traced.weights.items():
+        value.const_value = tensors[name]
+        traced.model.graph.register_initializer(value)
+    path.write_bytes(ir.to_proto(traced.model).SerializeToString())

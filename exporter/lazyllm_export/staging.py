@@ -1,0 +1,102 @@
+"""Make a bundle appear whole or not at all, and never touch a file that is not ours.
+
+Files are written to a hidden folder. A new destination is that folder, renamed. In an existing one the files move in
+under names that are free, and replacing the manifest, which is atomic, switches from the old bundle to the new.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import filelock
+
+from lazyllm_runtime.bundle import FORMAT_NAME, MANIFEST_NAME, Bundle, Manifest, StoredFile, describe_file
+from lazyllm_runtime.errors import LazyLLMError
+
+_WORK_FOLDER = ".lazyllm-partial"
+_MANIFEST_MARK = FORMAT_NAME.encode()
+
+
+def check_destination(out: Path, force: bool) -> None:
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise LazyLLMError(f"{out} is a file; --out needs a folder")
+    if not force and any(path.name != _WORK_FOLDER for path in out.iterdir()):
+        raise LazyLLMError(f"{out} is not empty; --force replaces a bundle there and keeps every other file")
+    _files_of_old_bundle(out)
+
+
+class Staging:
+    def __init__(self, out: Path, folder: Path) -> None:
+        self._out = out
+        self._folder = folder
+        self._paths: dict[str, Path] = {}
+
+    def path(self, role: str) -> Path:
+        """Where to write the file `role`, under the name that it will have in the bundle."""
+        if role not in self._paths:
+            stem, _, suffix = role.rpartition(".")
+            names = (f"{stem}.{number}.{suffix}" if number else role for number in count())
+            self._paths[role] = self._folder / next(name for name in names if not os.path.lexists(self._out / name))
+        return self._paths[role]
+
+    def files(self) -> dict[str, StoredFile]:
+        return {role: describe_file(path) for role, path in self._paths.items()}
+
+    def publish(self, manifest: Manifest) -> None:
+        (self._folder / MANIFEST_NAME).write_text(manifest.to_json(), encoding="utf-8")
+        for path in self._folder.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())  # Or a power cut could leave a manifest without its files.
+        if not self._out.exists():
+            self._folder.rename(self._out)
+            return
+        unwanted = _files_of_old_bundle(self._out)
+        try:
+            for path in self._paths.values():
+                path.rename(self._out / path.name)
+            (self._folder / MANIFEST_NAME).replace(self._out / MANIFEST_NAME)
+        finally:
+            new = {path.name for path in self._paths.values()}
+            switched = not (self._folder / MANIFEST_NAME).exists()
+            for name in unwanted - new if switched else new:
+                (self._out / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Staging]:
+    # Inside an existing destination, which may be a mount point: a rename cannot cross file systems.
+    work = out / _WORK_FOLDER if out.exists() else out.with_name(f".{out.name}{_WORK_FOLDER}")
+    work.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(work / "lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise LazyLLMError(f"another export is writing to {out}") from None
+    try:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(work / "bundle")  # left by an export that was killed
+        (work / "bundle").mkdir()
+        yield Staging(out, work / "bundle")
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+        lock.release()
+
+
+def _files_of_old_bundle(out: Path) -> set[str]:
+    path = out / MANIFEST_NAME
+    if not os.path.lexists(path):
+        return set()
+    try:
+        return {stored.name for stored in Bundle(out).manifest.files.values()} - {MANIFEST_NAME}
+    except LazyLLMError:
+        # Ours but unreadable: replace it, and leave its files, which nothing now proves to be ours.
+        if path.is_file() and _MANIFEST_MARK in path.read_bytes()[:200]:
+            return set()
+        raise LazyLLMError(
+            f"{path} is not a lazyllm-trt manifest and will not be replaced; move it, or choose another --out"
+        ) from None

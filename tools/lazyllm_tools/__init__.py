@@ -1,0 +1,1 @@
+"""The commands. Their flags are the public interface; the modules are internal."""

@@ -1,0 +1,65 @@
+"""What every command shares: one-line errors, messages on standard error, and a progress bar."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from lazyllm_runtime import LazyLLMError
+
+
+def run_command(command: Callable[..., None]) -> None:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command()(command)
+    logging.basicConfig(format="note: %(message)s")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that clean-up runs.
+    try:
+        sys.exit(app(standalone_mode=False))
+    except LazyLLMError as error:
+        _fail(str(error), 1)
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See --help.", 2)
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Wraps the imports that the base install lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LazyLLMError(
+            f"{error.name} is not installed; this command needs the '{extra}' extra: "
+            f'run pip install ".[{extra}]" in a checkout of lazyllm-trt'
+        ) from None
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal, and a line a step in a log."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda description, done, total: print(f"[{done + 1}/{total}] {description}", file=sys.stderr)
+        return
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    bar = Progress(*columns, console=console, transient=True)
+    task = bar.add_task("")
+
+    def update(description: str, done: int, total: int) -> None:
+        bar.update(task, description=description, completed=done, total=total)
+        bar.start()  # Not before the first step: a download draws its own bar.
+
+    try:
+        yield update
+    finally:
+        bar.stop()
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("error:", " ".join(line.strip() for line in message.splitlines()), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,68 @@
+"""lazyllm-run"""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
+from lazyllm_runtime.prompts import max_prompt_characters
+from lazyllm_runtime.text_files import read_text
+from lazyllm_tools.command_line import run_command
+
+
+def run_prompt(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A bundle made by lazyllm-export.")],
+    prompt: Annotated[str | None, Option(help="The prompt, as it stands.")] = None,
+    prompt_file: Annotated[
+        Path | None, Option(help="A UTF-8 file that holds the prompt. Default: standard input.")
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
+    policy: Annotated[str | None, Option(help="dense, paper, a JSON file or JSON text. Default: paper.")] = None,
+    max_new_tokens: Annotated[int, Option(help="The most tokens to generate.")] = DEFAULT_NEW_TOKENS,
+    temperature: Annotated[float | None, Option(help="Sample at this temperature. Default: greedy.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens that make up this share.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None,
+    backend: Annotated[str | None, Option(help="onnxruntime.")] = None,
+    device: Annotated[str | None, Option(help="cpu.")] = None,
+    threads: Annotated[int | None, Option(help="CPU threads. Default: one a core.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the text, tokens and statistics as JSON.")] = False,
+) -> None:
+    """Generate from a bundle, and print the answer as it comes."""
+    if prompt is None:
+        prompt = _read_prompt(prompt_file, max_prompt_characters(Bundle(folder).manifest.shape.max_context))
+    elif prompt_file is not None:
+        raise LazyLLMError("give --prompt or --prompt-file, not both")
+    llm = LLM(folder, backend=backend, device=device, threads=threads)
+    request = [{"role": "user", "content": prompt}] if chat else prompt
+    for chunk in llm.stream(
+        request, max_new_tokens, policy, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
+    ):
+        if not as_json:
+            print(chunk.text, end="\n" if chunk.completion else "", flush=True)
+        elif chunk.completion:
+            print(json.dumps(asdict(chunk.completion)))
+
+
+def _read_prompt(file: Path | None, max_characters: int) -> str:
+    if file is not None and file != Path("-"):
+        text = read_text(file, f"the prompt file {file}", max_characters)
+    elif file is None and sys.stdin.isatty():
+        raise LazyLLMError("give a prompt with --prompt, --prompt-file or standard input")
+    else:
+        text = read_text(sys.stdin.fileno(), "the prompt on standard input", max_characters)
+    # Editors and echo add line ends, and after one a model starts a new line instead of continuing the last.
+    lines = text.split("\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
+
+
+def main() -> None:
+    run_command(run_prompt)
