@@ -1,0 +1,123 @@
+import random
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lazyllm_export import export
+from lazyllm_runtime import LLM
+from tests.checkpoints import CONTEXT, LAYERS, last_logits, random_prompt
+from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, cuts, observe, random_cuts
+
+
+@pytest.mark.parametrize("length", [1, 2, 33, CONTEXT])
+def test_dense_logits_match_transformers(llm, model, length):
+    prompt = random_prompt(length)
+    logits = llm.next_logits(prompt, "dense")
+    assert logits.dtype == np.float32
+    np.testing.assert_allclose(logits, last_logits(model, prompt), atol=1e-3, rtol=0)
+
+
+def test_dense_greedy_tokens_match_transformers(llm, model):
+    prompt = random_prompt(30)
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)[0, 30:].tolist()
+    assert llm.generate(prompt, 40, "dense").token_ids == expected
+
+
+@pytest.mark.parametrize("name", EDGE_SCHEDULES)
+def test_edge_schedules_follow_the_reference(llm, model, name):
+    revived = assert_follows_reference(llm, model, EDGE_SCHEDULES[name], steps=24)
+    assert (revived > 0) == (name != "rounds to one token")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_schedules_follow_the_reference_in_any_chunks(llm, model, seed, monkeypatch):
+    generator = random.Random(seed)
+    monkeypatch.setattr(llm._executor, "chunk_rows", generator.choice([1, 3, 8, 17, CONTEXT]))
+    assert_follows_reference(llm, model, random_cuts(seed), length=generator.randint(3, 70), steps=20, seed=seed)
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_shortest_prompts_follow_the_reference(llm, model, length):
+    assert_follows_reference(llm, model, cuts((0, 0.5), (3, 0.01)), length=length)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_token_passes_a_layer_twice_or_out_of_order(llm, seed):
+    _, computed, _ = observe(llm, random_prompt(60, seed), 40, {"cuts": random_cuts(seed)})
+    depth = Counter()
+    for step in computed:
+        for layer, tokens in enumerate(step):
+            assert tokens == sorted(set(tokens))
+            assert all(depth[token] == layer for token in tokens)
+            depth.update(tokens)
+
+
+def test_selections_are_nested_and_keep_their_size(llm, monkeypatch):
+    seen, run_layers = [], llm._executor.run_layers
+
+    def record(layers, batch):
+        seen.append({int(position) for position in batch.key_positions if position < CONTEXT})
+        run_layers(layers, batch)
+
+    monkeypatch.setattr(llm._executor, "run_layers", record)
+    llm.generate(random_prompt(100), 20, {"cuts": cuts((0, 0.55), (2, 0.28), (4, 0.07))})
+    for step in range(20):
+        selections = seen[4 * step : 4 * step + 4]
+        assert [len(selection) - step for selection in selections] == [100, 55, 28, 7]
+        assert all(deeper <= shallower for shallower, deeper in pairwise(selections))
+        assert selections[-1] >= set(range(99, 100 + step))
+
+
+def test_keeping_everything_is_the_dense_model(llm):
+    prompt, everything = random_prompt(50), {"cuts": cuts((0, 1), (3, 1.0))}
+    np.testing.assert_array_equal(llm.next_logits(prompt, everything), llm.next_logits(prompt, "dense"))
+    completion = llm.generate(prompt, 12, everything)
+    assert completion.token_ids == llm.generate(prompt, 12, "dense").token_ids
+    assert completion.stats.prompt_computed == 1
+    assert completion.stats.prefill_tokens_per_layer == [50] * LAYERS
+
+
+def test_ties_go_to_the_earlier_position(checkpoint_copy, tmp_path):
+    weights = load_file(checkpoint_copy / "model.safetensors")
+    weights["model.layers.0.self_attn.q_proj.weight"].zero_()  # Attention becomes uniform.
+    save_file(weights, checkpoint_copy / "model.safetensors")
+    export(checkpoint_copy, tmp_path / "engines", target="onnxruntime")
+    _, computed, _ = observe(LLM(tmp_path / "engines"), random_prompt(40), 3, {"cuts": cuts((0, 0.1))})
+    assert [step[1] for step in computed] == [[0, 1, 2, 39], [40], [41]]
+
+
+def test_a_request_leaves_nothing_behind(llm, bundle):
+    def run_first(on):
+        completion, computed, logits = observe(on, random_prompt(40), 12, "paper")
+        return completion.token_ids, completion.stats.prompt_computed, computed, np.array(logits).tobytes()
+
+    expected = run_first(LLM(bundle, threads=1))
+    llm.generate(random_prompt(120, seed=1), 20, {"cuts": random_cuts(3)})
+    assert run_first(llm) == expected
+
+    dropped = llm.stream(random_prompt(90, seed=2), 20, "paper")
+    next(dropped), next(dropped)
+    assert run_first(llm) == expected
+
+    for buffer in [*llm._executor._keys, *llm._executor._values, llm._executor._aux, *llm._executor._working]:
+        buffer[:] = np.nan
+    assert run_first(llm) == expected
+
+
+@pytest.mark.parametrize("layer", [0, 4])
+def test_any_layer_gives_scores_per_head_over_a_window(llm, model, layer, monkeypatch):
+    prompt, found, importance = random_prompt(50), [], llm._executor.importance
+
+    def record(at, window):
+        found.append(importance(at, 8).copy())
+        return importance(at, window)
+
+    monkeypatch.setattr(llm._executor, "importance", record)
+    monkeypatch.setattr(llm._executor, "chunk_rows", 16)
+    llm.next_logits(prompt, {"cuts": cuts((layer, 0.5))})
+    attention = model(torch.tensor([prompt]), output_attentions=True).attentions[layer][0]
+    np.testing.assert_allclose(found[0], attention[:, -8:].mean(1), atol=1e-5, rtol=0)
