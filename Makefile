@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench gpu-check
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
@@ -27,3 +27,9 @@ lint: $(INSTALLED)
 
 bench: engines/manifest.json
 	$(BIN)/python benchmarks/speed.py engines/
+
+# Installs nothing, so that it runs on a GPU machine with no network. Without .venv it uses that machine's packages.
+gpu-check: GPU_PYTHON = PYTHONPATH=runtime:exporter:plugins:tools$(PYTHONPATH:%=:%) $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu-check:
+	$(GPU_PYTHON) -m pytest tests/gpu -q -rs
+	$(GPU_PYTHON) benchmarks/gpu.py

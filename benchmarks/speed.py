@@ -2,17 +2,15 @@
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from timing import compare, time_ours, time_transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lazyllm_runtime import LLM
 from lazyllm_runtime.bundle import DTYPES, Bundle
@@ -25,44 +23,6 @@ from lazyllm_runtime import LLM
 LLM(sys.argv[1], threads=int(sys.argv[2])).generate(json.load(sys.stdin), 16, sys.argv[3])
 print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 """
-
-Timing = tuple[float, float, list[int]]
-"""Seconds to the first token, seconds to the last, and the tokens."""
-
-
-def time_ours(llm: LLM, policy: str, prompt: list[int], new_tokens: int) -> Timing:
-    completion = llm.generate(prompt, new_tokens, policy)
-    return completion.stats.ttft_s, completion.stats.total_s, completion.token_ids
-
-
-@torch.inference_mode()
-def time_transformers(model: PreTrainedModel, prompt: list[int], new_tokens: int) -> Timing:
-    """A bare loop with logits for the last row only, which is faster than `generate`."""
-    started, tokens, times, carried = perf_counter(), [], [], {}
-    while len(tokens) < new_tokens:
-        output = model(torch.tensor([tokens[-1:] or prompt]), logits_to_keep=1, use_cache=True, **carried)
-        carried = {name: output[name] for name in ("cache", "past_key_values") if name in output.keys()}  # noqa: SIM118
-        tokens.append(int(output.logits.argmax()))
-        times.append(perf_counter() - started)
-    return times[0], times[-1], tokens
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
-
-
-def compare(engines: dict[str, Callable[..., Timing]], prompt: list[int], new_tokens: int, rounds: int) -> None:
-    timings: dict[str, list[Timing]] = {name: [] for name in engines}
-    for _ in range(rounds + 1):
-        for name, engine in engines.items():
-            timings[name].append(engine(prompt, new_tokens))
-    print(f"\n{len(prompt)} prompt tokens, {new_tokens} new; median (range) of {rounds} rounds after a warm-up")
-    print("| Engine | First token, s | Overall, s | Decode, tokens/s | Tokens as transformers |")
-    for name, (_, *runs) in timings.items():
-        first, overall, tokens = zip(*runs, strict=True)
-        rates = [(len(tokens) - 1) / (end - start) for start, end, tokens in runs]
-        same = len(os.path.commonprefix([tokens[0], timings["transformers"][0][2]]))  # noqa: RUF071
-        print(f"| {name} | {spread(list(first))} | {spread(list(overall))} | {spread(rates)} | first {same} |")
 
 
 def report_memory(bundle: Bundle, prompt: list[int], threads: int) -> None:

@@ -1,4 +1,5 @@
 import shutil
+from functools import cache
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,31 @@ from tests.checkpoints import load_model, make_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """Compiled kernels and timings go here, not to the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LAZYLLM_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def emulated_kernels(tmp_path_factory):
+    from tests.plugins.emulation import build_library, emulated_launcher
+
+    folder = tmp_path_factory.mktemp("kernels")
+    return cache(lambda dtype: emulated_launcher(build_library(folder, dtype)))
+
+
+@pytest.fixture(scope="session")
+def engine_bundle(checkpoint, tmp_path_factory):
+    """In float32, so that it can be held to the reference's tolerance."""
+    folder = tmp_path_factory.mktemp("engine_bundle") / "engines"
+    export(checkpoint, folder, target="tensorrt", dtype="float32")
+    return folder
 
 
 @pytest.fixture(scope="session")

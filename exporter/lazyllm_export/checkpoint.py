@@ -25,6 +25,7 @@ ALIASES = {
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 _BLOCK_ELEMENTS = 2**23
@@ -33,29 +34,29 @@ _BLOCK_ELEMENTS = 2**23
 class Checkpoint:
     """Opening one fetches only the small files, so a model is refused before its weights are downloaded."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         self._hub_id = None if os.path.isdir(model) else ALIASES.get(model.lower(), model)  # noqa: PTH112 - "" is no folder
-        self._folder = (
-            self._fetch(["*.json", "*.jinja", "tokenizer.model", "merges.txt"]) if self._hub_id else Path(model)
-        )
-        self.name = self._hub_id or self._folder.resolve().name
+        self.revision = revision
+        self.folder = self._fetch(_SMALL_FILES) if self._hub_id else Path(model)
+        self.revision = self.folder.name if self._hub_id else None  # The Hub's cache names a snapshot by its commit.
+        self.name = self._hub_id or self.folder.resolve().name
         self.config = self._read_config()
         self._shard_of: dict[str, Path] = {}
 
     def open_weights(self) -> None:
         shards = [_WEIGHTS]
-        if (self._folder / _SHARD_INDEX).exists() and not (self._folder / _WEIGHTS).exists():
+        if (self.folder / _SHARD_INDEX).exists() and not (self.folder / _WEIGHTS).exists():
             with self._reading(_SHARD_INDEX):
-                shards = sorted(set(read_json(self._folder / _SHARD_INDEX, _SHARD_INDEX, 2**26)["weight_map"].values()))
+                shards = sorted(set(read_json(self.folder / _SHARD_INDEX, _SHARD_INDEX, 2**26)["weight_map"].values()))
         if self._hub_id:
-            self._fetch(shards, revision=self._folder.name)
+            self._fetch(shards)
         for shard in shards:
-            if not (self._folder / shard).is_file():
+            if not (self.folder / shard).is_file():
                 raise LazyLLMError(f"{self.name} has no {shard}; only safetensors weights are read")
-            with _open_shard(self._folder / shard) as file:
-                self._shard_of.update(dict.fromkeys(file.keys(), self._folder / shard))
+            with _open_shard(self.folder / shard) as file:
+                self._shard_of.update(dict.fromkeys(file.keys(), self.folder / shard))
 
-    def __contains__(self, tensor: str) -> bool:
+    def __contains__(self, tensor: object) -> bool:
         return tensor in self._shard_of
 
     def require_tensor(self, tensor: str, shape: tuple[int, ...]) -> None:
@@ -68,6 +69,14 @@ class Checkpoint:
             if stored.get_dtype() not in ("F64", "F32", "F16", "BF16"):
                 raise LazyLLMError(f"{tensor} is {stored.get_dtype()}; quantised checkpoints are not supported")
 
+    def stored_dtype(self) -> torch.dtype:
+        """The narrowest type that holds every stored tensor exactly."""
+        kinds = set()
+        for shard in set(self._shard_of.values()):
+            with _open_shard(shard) as file:
+                kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 - not a dict
+        return {"F16": torch.float16, "BF16": torch.bfloat16}.get("".join(kinds), torch.float32)
+
     def read_blocks(self, tensor: str, shape: tuple[int, ...]) -> Iterator[torch.Tensor]:
         rows = max(1, _BLOCK_ELEMENTS // math.prod(shape[1:]))
         for start in range(0, shape[0], rows):
@@ -78,17 +87,17 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         """As transformers sets it up, which can differ from the stored tokenizer.json. None if there is none."""
-        if not any((self._folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             return None
         with self._reading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise LazyLLMError(f"{type(tokenizer).__name__} is not supported: it has no tokenizer.json form")
         return tokenizer
 
     def end_token_ids(self) -> list[int]:
         found = self.config.eos_token_id
-        if (path := self._folder / "generation_config.json").exists():
+        if (path := self.folder / "generation_config.json").exists():
             with self._reading(path.name):
                 stated = read_json(path, path.name).get("eos_token_id")
             found = found if stated is None else stated
@@ -96,9 +105,9 @@ class Checkpoint:
         return [require_integer("eos_token_id", token, 0) for token in tokens]
 
     def _read_config(self) -> PreTrainedConfig:
-        if not (self._folder / "config.json").is_file():
-            raise LazyLLMError(f"{self._hub_id or self._folder} has no config.json, so it is not a checkpoint")
-        settings = read_json(self._folder / "config.json", f"config.json of {self.name}")
+        if not (self.folder / "config.json").is_file():
+            raise LazyLLMError(f"{self._hub_id or self.folder} has no config.json, so it is not a checkpoint")
+        settings = read_json(self.folder / "config.json", f"config.json of {self.name}")
         with self._reading("config.json"):
             refuse_unsupported_model(settings)
             config = AutoConfig.for_model(**settings)
@@ -107,10 +116,12 @@ class Checkpoint:
             require_integer(name, getattr(config, name), 1, 2**24)
         return config
 
-    def _fetch(self, patterns: list[str], revision: str | None = None) -> Path:
+    def _fetch(self, patterns: list[str]) -> Path:
         assert self._hub_id is not None
         try:
-            return Path(huggingface_hub.snapshot_download(self._hub_id, revision=revision, allow_patterns=patterns))
+            return Path(
+                huggingface_hub.snapshot_download(self._hub_id, revision=self.revision, allow_patterns=patterns)
+            )
         except GatedRepoError:
             raise LazyLLMError(
                 f"{self._hub_id} is gated: accept its licence on huggingface.co, then run `hf auth login`"

@@ -1,5 +1,6 @@
 """The export, from a model's name to a published bundle."""
 
+import json
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -9,12 +10,13 @@ import onnx_ir as ir
 import torch
 
 from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_export.engines import build_engines, plan_build, runnable_package
 from lazyllm_export.lowering import attention_settings, lower_attention, tune
 from lazyllm_export.staging import Staging, check_destination, staged
 from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_layer
 from lazyllm_export.weights import copy_weights
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
-from lazyllm_runtime.bundle import DTYPES, FORMAT_VERSION, TARGETS, Manifest, ModelShape, layer_name
+from lazyllm_runtime.bundle import DTYPES, FORMAT_VERSION, TARGETS, Manifest, ModelShape, graph_names, layer_name
 from lazyllm_runtime.errors import LazyLLMError, require_integer
 from lazyllm_runtime.skeleton import Skeleton
 
@@ -38,12 +40,14 @@ def export(
 
     `progress` is called before each step with its description, the steps done and the steps in all.
     """
-    target = target or "onnxruntime"
-    dtype = _DTYPE_ALIASES.get(dtype or "fp32", dtype)
-    if dtype not in DTYPES:
-        raise LazyLLMError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    target = target or ("tensorrt" if runnable_package() else "onnxruntime")
+    dtype = _DTYPE_ALIASES.get(dtype or ("fp16" if target == "tensorrt" else "fp32"), dtype)
     if target not in TARGETS:
         raise LazyLLMError(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
+    if dtype not in DTYPES:
+        raise LazyLLMError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    if (target, dtype) == ("onnxruntime", "bfloat16"):
+        raise LazyLLMError("ONNX Runtime cannot run bfloat16; use --dtype float32 or float16, or --target tensorrt")
     if not os.fspath(model) or not os.fspath(out):
         raise LazyLLMError("neither the model nor the output folder may be empty")
     try:
@@ -75,9 +79,14 @@ class _Export:
         self._progress = progress
         self._steps_done = 0
         self._skeleton = Skeleton(checkpoint.config, getattr(torch, dtype))
+        self._build = plan_build(max_context) if target == "tensorrt" else None
+        layers = checkpoint.config.num_hidden_layers
+        self._engine_names = graph_names(layers) if self._build else []
+        self._steps = layers + len(self._engine_names) + 3
         checkpoint.open_weights()
-        self._parameters = dict(self._skeleton.model.named_parameters(remove_duplicate=False))
-        self._stored_names = {name: self._stored_name(name) for name in self._parameters}
+        self._stored_names = self._skeleton.stored_names(checkpoint)
+        for name, stored in self._stored_names.items():
+            checkpoint.require_tensor(stored, self._shape_of(name))
 
     def write(self, staging: Staging) -> Manifest:
         config = self._checkpoint.config
@@ -125,34 +134,37 @@ class _Export:
             tensors = self._copy(list(own.values()), staging.path(f"{layer_name(index)}.safetensors"))
             _save(layer, {name: tensors[own[name]] for name in own}, staging.path(f"{layer_name(index)}.onnx"))
 
+        if self._build:
+            build_engines(staging, self._engine_names, shape, self._build, self._report)
+
         self._report("Checksums")
         return Manifest(
             format_version=FORMAT_VERSION,
             source=self._checkpoint.name,
+            revision=self._checkpoint.revision,
             target=self._target,
             dtype=self._dtype,
             shape=shape,
+            attention_scale=attention["scale"],
+            engines=self._build,
             end_token_ids=end_token_ids,
             special_tokens=special_tokens,
             files=staging.files(),
         )
 
-    def _stored_name(self, name: str) -> str:
-        """A tied parameter is stored under any one of its names."""
-        parameter = self._parameters[name]
-        tied = (other for other, shared in self._parameters.items() if shared is parameter)
-        stored = name if name in self._checkpoint else next(filter(self._checkpoint.__contains__, tied), name)
-        self._checkpoint.require_tensor(stored, tuple(parameter.shape))
-        return stored
+    def _shape_of(self, parameter: str) -> tuple[int, ...]:
+        return tuple(self._skeleton.model.get_parameter(parameter).shape)
 
     def _copy(self, names: list[str], path: Path) -> dict[str, ir.ExternalTensor]:
-        shapes = {self._stored_names[name]: tuple(self._parameters[name].shape) for name in names}
+        shapes = {self._stored_names[name]: self._shape_of(name) for name in names}
         tensors = copy_weights(self._checkpoint, shapes, getattr(torch, self._dtype), path)
         return {name: tensors[self._stored_names[name]] for name in names}
 
     def _write_text_files(self, staging: Staging) -> dict[str, str]:
         """Returns the special tokens by name."""
-        staging.path("config.json").write_text(self._checkpoint.config.to_json_string(), encoding="utf-8")
+        config = self._checkpoint.config
+        # On one line, so that its checksum survives a change of line ends.
+        staging.path("config.json").write_text(json.dumps(json.loads(config.to_json_string())), encoding="utf-8")
         tokenizer = self._checkpoint.tokenizer()
         if tokenizer is None:
             logger.warning("%s has no tokenizer, so the bundle takes and gives token ids only", self._checkpoint.name)
@@ -165,7 +177,7 @@ class _Export:
 
     def _report(self, description: str) -> None:
         if self._progress:
-            self._progress(description, self._steps_done, self._checkpoint.config.num_hidden_layers + 3)
+            self._progress(description, self._steps_done, self._steps)
         self._steps_done += 1
 
 

@@ -24,7 +24,11 @@ LazyImportance <scale> (queries, positions, key_cache, key_positions) => (scores
     stored_keys = Slice(key_cache, zero, filled, two)
     keys = Cast <to = 1> (stored_keys)
     key_columns = Transpose <perm = [0, 1, 3, 2]> (keys)
-    wide_queries = Cast <to = 1> (queries)
+    window = Shape(positions)
+    first = Neg(window)
+    count = Shape <end = 1> (queries)
+    newest = Slice(queries, first, count, zero)
+    wide_queries = Cast <to = 1> (newest)
     by_head = Transpose <perm = [1, 0, 2]> (wide_queries)
     group_shape = Concat <axis = 0> (one, kv_heads, rest, head_size)
     by_group = Reshape(by_head, group_shape)
@@ -67,11 +71,11 @@ LazyMerge (aux, hidden, dropped, dropped_rows, revived_rows) => (aux_out, revive
 
 
 def importance_graph(dtype: str, heads: int, kv_heads: int, capacity: int, head_size: int, scale: float) -> ir.Model:
-    """Each head's attention probability on each cache slot, averaged over a window of query rows."""
+    """Each head's attention probability on each cache slot, averaged over the last `window` query rows."""
     element = _TYPE_NAMES[dtype]
     graph = f"""
     importance (
-        {element}[window, {heads}, {head_size}] queries, float[window] positions,
+        {element}[count, {heads}, {head_size}] queries, float[window] positions,
         {element}[1, {kv_heads}, {capacity}, {head_size}] key_cache, float[filled] key_positions
     ) => (float[{heads}, filled] scores) {{
         scores = lazyllm.LazyImportance <scale: float = {scale}> (queries, positions, key_cache, key_positions)
@@ -96,7 +100,7 @@ def merge_graph(dtype: str, capacity: int, hidden_size: int) -> ir.Model:
     element = _TYPE_NAMES[dtype]
     graph = f"""
     merge (
-        {element}[{capacity}, {hidden_size}] aux, {element}[count, {hidden_size}] hidden,
+        {element}[{capacity}, {hidden_size}] aux, {element}[in_flight, {hidden_size}] hidden,
         int64[leaving] dropped, int64[leaving] dropped_rows, int64[returning] revived_rows
     ) => ({element}[{capacity}, {hidden_size}] aux_out, {element}[returning, {hidden_size}] revived) {{
         aux_out, revived = lazyllm.LazyMerge(aux, hidden, dropped, dropped_rows, revived_rows)

@@ -7,6 +7,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path, PureWindowsPath
+from types import UnionType
 from typing import Any, get_args, get_origin
 
 import ml_dtypes
@@ -19,6 +20,7 @@ FORMAT_NAME = "lazyllm-trt bundle"
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 TARGETS = ("onnxruntime", "tensorrt")
+TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
@@ -45,12 +47,25 @@ class StoredFile:
 
 
 @dataclass(frozen=True)
+class EngineBuild:
+    package: str
+    version: str
+    gpu: str | None
+    """None for TensorRT-RTX, whose engines are finished on the GPU that loads them."""
+    chunk_rows: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     format_version: int
     source: str
+    revision: str | None
+    """The commit of `source` on the Hub. None if `source` is the name of a local folder."""
     target: str
     dtype: str
     shape: ModelShape
+    attention_scale: float
+    engines: EngineBuild | None
     end_token_ids: list[int]
     special_tokens: dict[str, str]
     files: dict[str, StoredFile]
@@ -62,6 +77,10 @@ class Manifest:
 
 def layer_name(index: int) -> str:
     return f"layer_{index:02d}"
+
+
+def graph_names(layers: int) -> list[str]:
+    return ["embedding", "head", "importance", "top_k", "merge", *map(layer_name, range(layers))]
 
 
 def describe_file(path: Path) -> StoredFile:
@@ -104,9 +123,12 @@ class Bundle:
             if (size := path.stat().st_size) != stored.size:
                 raise self.damaged(f"{stored.name} has {size} bytes, not {stored.size}")
             if describe_file(path) != stored:
-                raise self.damaged(f"{stored.name} does not match its checksum")
+                self._on_wrong_checksum(role)
         except OSError as error:
             raise LazyLLMError(f"cannot read {path}: {error.strerror}") from None
+
+    def _on_wrong_checksum(self, role: str) -> None:
+        raise self.damaged(f"{self.manifest.files[role].name} does not match its checksum")
 
     def _read_manifest(self) -> Manifest:
         path = self.folder / MANIFEST_NAME
@@ -132,6 +154,8 @@ class Bundle:
 
 def _typed(value: Any, kind: Any, name: str) -> Any:
     """Turn parsed JSON into the annotated type `kind`."""
+    if get_origin(kind) is UnionType:  # X | None
+        return None if value is None else _typed(value, get_args(kind)[0], name)
     container = dict if is_dataclass(kind) else get_origin(kind) or kind
     if type(value) is not container:
         raise ValueError(f"{name} is {'missing' if value is None else reprlib.repr(value)}")
@@ -151,6 +175,9 @@ def _check_values(manifest: Manifest) -> None:
     for name, size in asdict(manifest.shape).items():
         if not 0 < size <= 2**24:  # Positions are float32, which counts exactly up to here.
             raise ValueError(f"{name} is {size}")
+    # The package is imported by this name.
+    if manifest.engines and (manifest.engines.package not in TENSORRT_PACKAGES or manifest.engines.chunk_rows < 1):
+        raise ValueError(f"engines is {manifest.engines}")
     listed_layers = {role.partition(".")[0] for role in manifest.files if role.startswith("layer_")}
     if len(listed_layers) != manifest.shape.layers:
         raise ValueError(f"layers is {manifest.shape.layers}, but {len(listed_layers)} are listed")

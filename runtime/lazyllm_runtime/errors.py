@@ -1,13 +1,37 @@
-"""The one error type, and the argument checks that raise it."""
+"""The one error type, and the checks that raise it."""
 
 import reprlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import cast
 
 
 class LazyLLMError(Exception):
     """Something the user can put right. The message names the cause."""
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Wraps the imports that the base install lacks."""
+    try:
+        yield
+    except ImportError as error:
+        raise LazyLLMError(
+            f"{error}; this needs the '{extra}' extra: run pip install \".[{extra}]\" in a checkout of lazyllm-trt"
+        ) from None
+
+
+@contextmanager
+def explaining_memory_errors(max_context: int) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise LazyLLMError(
+            f"not enough memory for this model with a context of {max_context} tokens ({error}); "
+            "free some, or export it with a smaller --max-context or a narrower --dtype"
+        ) from None
 
 
 def require_integer(name: str, value: object, minimum: int, maximum: int | None = None) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lazyllm_runtime.backends import open_backend
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.errors import LazyLLMError, require_integer
+from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
 from lazyllm_runtime.executor import Executor
 from lazyllm_runtime.policy import PolicyLike, resolve_policy
 from lazyllm_runtime.prompts import Prompt, PromptEncoder
@@ -42,13 +42,10 @@ class LLM:
         bundle = Bundle(Path(path))
         self._manifest = bundle.manifest
         self._prompts = PromptEncoder(bundle)
-        try:
-            self._executor = Executor(open_backend(bundle, backend, device, threads), bundle.manifest)
-        except MemoryError as error:
-            raise LazyLLMError(
-                f"not enough memory for this model with a context of {bundle.manifest.shape.max_context} tokens "
-                f"({error}); export it with a smaller --max-context"
-            ) from None
+        with explaining_memory_errors(bundle.manifest.shape.max_context):
+            self._backend = open_backend(bundle, backend, device, threads)
+            with self._backend.memory.active():
+                self._executor = Executor(self._backend, bundle.manifest)
         self._lock = threading.RLock()
         self._cache_owner: Request | None = None
         self._told_of_default = False
@@ -138,16 +135,16 @@ class LLM:
         yield Chunk(text.text[shown:], token, completion)
 
     def _step(self, request: Request, token_ids: list[int], first: bool) -> NDArray[np.float32]:
-        with self._lock:
+        with self._lock, explaining_memory_errors(self._manifest.shape.max_context), self._backend.memory.active():
             if first:
                 self._cache_owner = request
                 self._executor.reset()
             elif self._cache_owner is not request:
                 raise LazyLLMError("a later request took this stream's caches; an LLM serves one request at a time")
             logits = request.step(token_ids)
-        if not np.isfinite(logits).all():
-            raise LazyLLMError(
-                f"the model's logits are not finite in {self._manifest.dtype}; "
-                + ("export it with --dtype float32" if self._manifest.dtype == "float16" else "check its checkpoint")
-            )
-        return logits
+            if np.isfinite(logits).all():
+                return logits
+            self._executor.wipe_caches()
+        dtype = self._manifest.dtype
+        advice = "export it with --dtype float32 or bfloat16" if dtype == "float16" else "check its checkpoint"
+        raise LazyLLMError(f"the model's logits are not finite in {dtype}; {advice}")

@@ -4,7 +4,7 @@ Running it with its layers bypassed yields whatever it does around them (rotary 
 none of that is written in this project. It needs torch, so the base install never imports it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack, suppress
 from typing import Any
 from unittest.mock import patch
@@ -56,11 +56,7 @@ class _LastLayerReached(Exception):
 class Skeleton:
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
         self.model = _model_without_weights(config, dtype)
-        self._layers_name, self.layers = next(
-            (name, module)
-            for name, module in self.model.named_modules()
-            if isinstance(module, nn.ModuleList) and len(module) == config.num_hidden_layers
-        )
+        self._layers_name, self.layers = find_layers(self.model)
 
     def layer_prefix(self, index: int) -> str:
         return f"{self._layers_name}.{index}."
@@ -71,6 +67,12 @@ class Skeleton:
             return dict(self.layers[layer].named_parameters(self.layer_prefix(layer)[:-1], remove_duplicate=False))
         named = self.model.named_parameters(remove_duplicate=False)
         return {name: parameter for name, parameter in named if not name.startswith(self._layers_name + ".")}
+
+    def stored_names(self, stored: Container[str]) -> dict[str, str]:
+        """The name that each parameter is stored under: its own, unless only one that it is tied to is there."""
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        tied = {id(parameter): name for name, parameter in parameters.items() if name in stored}
+        return {name: name if name in stored else tied.get(id(each), name) for name, each in parameters.items()}
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """[rows] -> [rows, hidden]"""
@@ -110,6 +112,14 @@ class Skeleton:
             )
         logits: Tensor = output.logits
         return logits
+
+
+def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
+    return next(
+        (name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers
+    )
 
 
 def _model_without_weights(config: PreTrainedConfig, dtype: torch.dtype) -> Any:

@@ -1,11 +1,13 @@
 """What every command shares: one-line errors, messages on standard error, and a progress bar."""
 
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
 from rich.console import Console
@@ -13,11 +15,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from lazyllm_runtime import LazyLLMError
 
+BundleArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle made by lazyllm-export.")]
+BackendOption = Annotated[
+    str | None, typer.Option(help="onnxruntime, tensorrt or torch. Default: the bundle's target.")
+]
+DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: cuda for tensorrt, else cpu.")]
+
 
 def run_command(command: Callable[..., None]) -> None:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command()(command)
     logging.basicConfig(format="note: %(message)s")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that clean-up runs.
     try:
         sys.exit(app(standalone_mode=False))
@@ -25,18 +36,6 @@ def run_command(command: Callable[..., None]) -> None:
         _fail(str(error), 1)
     except typer.TyperException as error:
         _fail(f"{error.format_message()} See --help.", 2)
-
-
-@contextmanager
-def needing_extra(extra: str) -> Iterator[None]:
-    """Wraps the imports that the base install lacks."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise LazyLLMError(
-            f"{error.name} is not installed; this command needs the '{extra}' extra: "
-            f'run pip install ".[{extra}]" in a checkout of lazyllm-trt'
-        ) from None
 
 
 @contextmanager

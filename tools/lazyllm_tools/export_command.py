@@ -1,19 +1,23 @@
 """lazyllm-export"""
 
-import os
 import sys
 from typing import Annotated
 
 from typer import Option
 
-from lazyllm_tools.command_line import needing_extra, progress_bar, run_command
+from lazyllm_runtime.errors import needing_extra
+from lazyllm_tools.command_line import progress_bar, run_command
 
 
 def export_bundle(
     model: Annotated[str, Option(help="A Hub id, a checkpoint folder, or an alias such as smollm2-135m.")],
     out: Annotated[str, Option(help="The folder to write the bundle to.")],
-    target: Annotated[str | None, Option(help="onnxruntime.")] = None,
-    dtype: Annotated[str | None, Option(help="float32 (the default) or float16.")] = None,
+    target: Annotated[
+        str | None, Option(help="onnxruntime or tensorrt. Default: tensorrt if this machine can run it.")
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(help="float32, float16 or bfloat16. Default: float16 for tensorrt, else float32.")
+    ] = None,
     max_context: Annotated[
         int | None, Option(help="Tokens that the caches hold, prompt and answer together. Default: the model's limit.")
     ] = None,
@@ -25,9 +29,6 @@ def export_bundle(
     ] = False,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle of per-layer graphs."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with needing_extra("export"):
         from lazyllm_export import export
 

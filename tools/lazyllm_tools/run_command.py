@@ -6,18 +6,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.prompts import max_prompt_characters
 from lazyllm_runtime.text_files import read_text
-from lazyllm_tools.command_line import run_command
+from lazyllm_tools.command_line import BackendOption, BundleArgument, DeviceOption, run_command
 
 
 def run_prompt(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A bundle made by lazyllm-export.")],
+    folder: BundleArgument,
     prompt: Annotated[str | None, Option(help="The prompt, as it stands.")] = None,
     prompt_file: Annotated[
         Path | None, Option(help="A UTF-8 file that holds the prompt. Default: standard input.")
@@ -30,8 +30,8 @@ def run_prompt(
     top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None,
-    backend: Annotated[str | None, Option(help="onnxruntime.")] = None,
-    device: Annotated[str | None, Option(help="cpu.")] = None,
+    backend: BackendOption = None,
+    device: DeviceOption = None,
     threads: Annotated[int | None, Option(help="CPU threads. Default: one a core.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the text, tokens and statistics as JSON.")] = False,
 ) -> None:

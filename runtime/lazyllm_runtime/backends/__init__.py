@@ -1,14 +1,36 @@
-"""Choose and open a back end."""
+"""Choose and open a back end. Those that need torch are imported only when asked for."""
 
 from lazyllm_runtime.backends.base import Backend
-from lazyllm_runtime.backends.onnx_runtime import OnnxRuntimeBackend
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.errors import LazyLLMError, require_integer
+from lazyllm_runtime.errors import LazyLLMError, needing_extra, require_integer
+
+_BACKENDS = ("onnxruntime", "tensorrt", "torch")
+_MAX_THREADS = 256
 
 
 def open_backend(bundle: Bundle, backend: str | None, device: str | None, threads: int | None) -> Backend:
-    if backend not in (None, "onnxruntime"):
-        raise LazyLLMError(f"the back end {backend!r} is not available; this release has 'onnxruntime'")
-    if device not in (None, "cpu"):
-        raise LazyLLMError(f"the device {device!r} is not available; this release runs on 'cpu'")
-    return OnnxRuntimeBackend(bundle, None if threads is None else require_integer("threads", threads, 1, 256))
+    if threads is not None:
+        threads = require_integer("threads", threads, 1, _MAX_THREADS)
+    if backend is None:
+        backend = "onnxruntime" if device == "cpu" else bundle.manifest.target
+    if backend not in _BACKENDS:
+        raise LazyLLMError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
+    device = str(device or ("cuda" if backend == "tensorrt" else "cpu"))
+
+    if backend == "torch":
+        with needing_extra("torch"):
+            from lazyllm_runtime.backends.pytorch import TorchBackend
+            from lazyllm_runtime.backends.torch_memory import require_device
+        return TorchBackend(bundle, require_device(device), threads)
+    if backend == "onnxruntime" and device == "cpu":
+        from lazyllm_runtime.backends.onnx_runtime import OnnxRuntimeBackend
+
+        return OnnxRuntimeBackend(bundle, threads)
+    if device.partition(":")[0] != "cuda":
+        raise LazyLLMError(f"the {backend} back end does not run on the device {device!r}")
+    with needing_extra("cuda"):
+        if backend == "onnxruntime":
+            from lazyllm_runtime.backends.onnx_runtime_cuda import OnnxRuntimeCudaBackend as CudaBackend
+        else:
+            from lazyllm_runtime.backends.tensor_rt import TensorRtBackend as CudaBackend  # type: ignore[assignment]
+    return CudaBackend(bundle, device)

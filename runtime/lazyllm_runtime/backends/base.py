@@ -1,6 +1,9 @@
 """What a back end supplies: buffers, and a way to run each of the bundle's graphs on them."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,45 +11,50 @@ from numpy.typing import NDArray
 from lazyllm_runtime.bundle import DTYPES
 
 Array = Any
-"""A numpy array or a torch tensor. Shared code only slices and reshapes it."""
+"""A numpy array or a torch tensor. Shared code only slices, reshapes and fills it."""
+
+Graph = Callable[..., None]
+"""Takes its inputs and outputs by the names in docs/formats.md, and writes the outputs in place."""
 
 
-class Graph(Protocol):
-    def __call__(self, **arrays: Array) -> None:
-        """Run on inputs and outputs named as in docs/formats.md. Outputs are written in place."""
+class Memory:
+    """Buffers on the host. TorchMemory puts them on a device."""
 
-
-class Memory(Protocol):
-    def zeros(self, shape: tuple[int, ...], dtype: str) -> Array: ...
-
-    def upload(self, buffer: Array, values: NDArray[Any]) -> Array:
-        """Copy `values` to the start of `buffer`, and return that part of it. This does not wait for the device."""
-
-    def download(self, array: Array) -> NDArray[Any]:
-        """A copy on the host. This waits for the device."""
-
-    def address(self, array: Array) -> int: ...
-
-
-class Backend(Protocol):
-    memory: Memory
-    chunk_rows: int
-    """The most rows in one call of a layer. It bounds activations and masks, whatever the prompt's length."""
-
-    def graph(self, name: str) -> Graph: ...
-
-
-class HostMemory:
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.zeros(shape, DTYPES.get(dtype, dtype))
 
     def upload(self, buffer: Array, values: NDArray[Any]) -> Array:
+        """Copy `values` to the start of `buffer`, and return that part of it. This does not wait for the device."""
         part = buffer[: len(values)]
         part[:] = values
         return part
 
     def download(self, array: Array) -> NDArray[Any]:
+        """A copy on the host. This is the only call that waits for the device."""
         return np.array(array)
 
     def address(self, array: Array) -> int:
         return int(array.ctypes.data)
+
+    def active(self) -> AbstractContextManager[None]:
+        """Wraps all work on the buffers."""
+        return nullcontext()
+
+
+class Backend(ABC):
+    memory: Memory
+    chunk_rows: int
+    """The most rows in one call of a layer. It bounds activations and masks, whatever the prompt's length."""
+    slot_bucket = 1
+    """For a single row, the cache's length is padded to a multiple of this, so that shapes repeat."""
+
+    @abstractmethod
+    def graph(self, name: str) -> Graph: ...
+
+    def run_single_row(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
+        """Call `run`. While `layers` and `shapes` stay the same, it makes the same calls on the same addresses."""
+        run()
+
+
+def dtype_name(array: Array) -> str:
+    return str(array.dtype).removeprefix("torch.")

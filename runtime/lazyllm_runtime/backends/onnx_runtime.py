@@ -1,36 +1,46 @@
 """ONNX Runtime: a session a graph, with every input and output bound to the executor's buffers."""
 
 from functools import cache
+from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
-from lazyllm_runtime.backends.base import Array, Graph, HostMemory, Memory
+from lazyllm_runtime.backends.base import Array, Backend, Graph, Memory, dtype_name
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.errors import LazyLLMError
 
 
-class OnnxRuntimeBackend:
+class OnnxRuntimeBackend(Backend):
     chunk_rows = 1024
 
     def __init__(self, bundle: Bundle, threads: int | None) -> None:
+        if bundle.manifest.dtype == "bfloat16":
+            raise LazyLLMError("ONNX Runtime cannot run a bfloat16 bundle; use --backend torch, or another --dtype")
         bundle.verify_files(".onnx", ".safetensors")
-        self.memory: Memory = HostMemory()
+        _register_shared_arena()
+        self.memory = Memory()
         self._bundle = bundle
-        self._options = _session_options(threads)
+        self._options = session_options(threads)
 
     def graph(self, name: str) -> Graph:
-        path = self._bundle.path(f"{name}.onnx")
-        try:
-            session = ort.InferenceSession(path, self._options, ["CPUExecutionProvider"], enable_fallback=False)
-        except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            raise self._bundle.damaged(f"ONNX Runtime cannot load {path.name} ({error})") from error
-        return _Session(session, self.memory, self._bundle)
+        return BoundSession(open_session(self._bundle, name, self._options, "CPUExecutionProvider"), name, self.memory)
 
 
-class _Session:
-    def __init__(self, session: ort.InferenceSession, memory: Memory, bundle: Bundle) -> None:
+class BoundSession:
+    def __init__(
+        self,
+        session: ort.InferenceSession,
+        name: str,
+        memory: Memory,
+        gpu: int | None = None,
+        run_options: ort.RunOptions | None = None,
+    ) -> None:
         self._session = session
+        self._name = name
         self._memory = memory
-        self._bundle = bundle
+        self._gpu = gpu
+        self._run_options = run_options
         self._binding = session.io_binding()
         self._binders = {value.name: self._binding.bind_input for value in session.get_inputs()}
         self._binders |= {value.name: self._binding.bind_output for value in session.get_outputs()}
@@ -40,16 +50,33 @@ class _Session:
         try:
             for name, bind in self._binders.items():
                 array = arrays[name]
-                if self._bound.get(name) is not array:
-                    bind(name, "cpu", 0, array.dtype, array.shape, self._memory.address(array))
+                if not isinstance(array, np.ndarray):
+                    # Always bound anew: an input that must change device is copied when bound, not when run.
+                    dtype = np.dtype(dtype_name(array))
+                    bind(
+                        name, array.device.type, self._gpu or 0, dtype, tuple(array.shape), self._memory.address(array)
+                    )
+                elif self._bound.get(name) is not array:
+                    bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
                     self._bound[name] = array
-            self._session.run_with_iobinding(self._binding)
+            self._session.run_with_iobinding(self._binding, self._run_options)
         except RuntimeError as error:
-            raise self._bundle.damaged(f"its graphs do not run as its manifest describes ({error})") from error
+            _raise_if_out_of_memory(error)
+            raise LazyLLMError(
+                f"ONNX Runtime cannot run {self._name}, so the bundle may be damaged: {error}"
+            ) from error
 
 
-def _session_options(threads: int | None) -> ort.SessionOptions:
-    _register_shared_arena()
+def open_session(bundle: Bundle, name: str, options: ort.SessionOptions, provider: Any) -> ort.InferenceSession:
+    path = bundle.path(f"{name}.onnx")
+    try:
+        return ort.InferenceSession(path, options, [provider], enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        _raise_if_out_of_memory(error)
+        raise LazyLLMError(f"ONNX Runtime {ort.__version__} cannot load {path}: {error}") from error
+
+
+def session_options(threads: int | None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # Failures are raised; they need not be printed as well.
@@ -63,8 +90,13 @@ def _session_options(threads: int | None) -> ort.SessionOptions:
     return options
 
 
+def _raise_if_out_of_memory(error: Exception) -> None:
+    if any(sign in str(error) for sign in ("Failed to allocate memory", "out of memory", "bad_alloc")):
+        raise MemoryError("ONNX Runtime could not allocate") from error
+
+
 @cache
 def _register_shared_arena() -> None:
-    """One arena for all layers. Only sessions that ask for it use it."""
+    """One arena for all layers' activations. Only sessions that ask for it use it."""
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))

@@ -1,0 +1,114 @@
+"""Choose a TensorRT package, and build a bundle's graphs into engines."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
+from tempfile import TemporaryDirectory
+
+import torch
+
+from lazyllm_export.staging import Staging
+from lazyllm_plugins.operations import MAX_WINDOW
+from lazyllm_runtime.backends.tensorrt_support import describe_gpu, import_tensorrt, rtx_runs_on
+from lazyllm_runtime.bundle import EngineBuild, ModelShape
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.executor import working_rows
+
+_CHUNK_ROWS = 2048
+
+
+def runnable_package() -> str | None:
+    """The installed TensorRT that this machine's GPU can run, if any."""
+    if not torch.cuda.is_available():
+        return None
+    if find_spec("tensorrt"):
+        return "tensorrt"
+    if find_spec("tensorrt_rtx") and rtx_runs_on(import_tensorrt("tensorrt_rtx"), torch.device("cuda")):
+        return "tensorrt_rtx"
+    return None
+
+
+def plan_build(max_context: int) -> EngineBuild:
+    package = runnable_package() or "tensorrt_rtx"  # Only that one builds without a GPU.
+    if not find_spec(package):
+        raise LazyLLMError(
+            "--target tensorrt needs an NVIDIA GPU with the 'tensorrt' extra, or the 'tensorrt-rtx' extra, which "
+            'builds without a GPU: run pip install ".[tensorrt-rtx]" in a checkout of lazyllm-trt'
+        )
+    gpu = describe_gpu(torch.device("cuda")) if package == "tensorrt" else None
+    return EngineBuild(package, import_tensorrt(package).__version__, gpu, min(_CHUNK_ROWS, max_context))
+
+
+def profiles(name: str, shape: ModelShape, chunk_rows: int) -> list[dict[str, list[int]]]:
+    """The least, typical and largest size of each dynamic dimension. A layer has a second profile for single rows."""
+    context = shape.max_context
+    typical = min(context, 4096)
+    sizes = {
+        "tokens": [working_rows(chunk_rows)] * 3,
+        "count": [1, chunk_rows, chunk_rows],
+        "filled": [1, typical, context],
+        "window": [1, 1, min(MAX_WINDOW, chunk_rows)],
+        "candidates": [1, typical, context],
+        "kept": [1, max(1, typical // 2), context],
+        **{dimension: [0, chunk_rows, chunk_rows] for dimension in ("in_flight", "leaving", "returning")},
+    }
+    return [sizes, sizes | {"count": [1, 1, 1]}] if name.startswith("layer_") else [sizes]
+
+
+def build_engines(
+    staging: Staging, names: list[str], shape: ModelShape, build: EngineBuild, report: Callable[[str], None]
+) -> None:
+    job = {
+        "package": build.package,
+        "timing_cache": re.sub(r"[^\w.]+", "-", f"{build.package} {build.version} {build.gpu or 'any'}.timings"),
+        "engines": [
+            {
+                "name": name,
+                "graph": str(staging.path(f"{name}.onnx")),
+                "path": str(staging.path(f"{name}.engine")),
+                "profiles": profiles(name, shape, build.chunk_rows),
+            }
+            for name in names
+        ],
+    }
+    command = [sys.executable, "-P", "-Wignore", str(Path(__file__).with_name("engine_worker.py"))]
+    current = "its first engine"
+    messages: list[str] = []
+    with TemporaryDirectory() as scratch:
+        Path(scratch, "job.json").write_text(json.dumps(job), encoding="utf-8")
+        environment = _environment(build.package, Path(scratch))
+        command.append(str(Path(scratch, "job.json")))
+        with Popen(command, stdout=PIPE, stderr=STDOUT, env=environment, text=True, errors="replace") as worker:
+            try:
+                for line in map(str.strip, worker.stdout or ()):
+                    if line in names:
+                        current, messages = line, []
+                        report(f"Engine {current}")
+                    else:
+                        messages.append(line)
+            except BaseException:
+                worker.kill()
+                raise
+    if worker.returncode:
+        cause = " ".join(messages)[-600:] or f"it ended with status {worker.returncode}"
+        raise LazyLLMError(
+            f"{build.package} {build.version} could not build {current}: {cause}; "
+            "try a smaller --max-context, or --target onnxruntime"
+        )
+
+
+def _environment(package: str, links: Path) -> dict[str, str]:
+    """For a plugin node the parser opens the library by its unversioned name, which the wheels lack, and aborts."""
+    libraries = find_spec(f"{package}_libs")
+    if libraries and libraries.origin:
+        for library in Path(libraries.origin).parent.glob("*.so.*"):
+            link = links / f"{library.name.partition('.so.')[0]}.so"
+            if not link.exists():
+                link.symlink_to(library)
+    search_path = os.pathsep.join(filter(None, [str(links), os.environ.get("LD_LIBRARY_PATH")]))
+    return os.environ | {"LD_LIBRARY_PATH": search_path}

@@ -1,0 +1,66 @@
+"""ONNX Runtime's CUDA provider for the layers, and our kernels for selection, on one stream."""
+
+from functools import cache
+
+import onnxruntime as ort
+
+from lazyllm_runtime.backends.base import Backend, Graph
+from lazyllm_runtime.backends.onnx_runtime import BoundSession, open_session, session_options
+from lazyllm_runtime.backends.selection import SELECTION_GRAPHS, open_selection
+from lazyllm_runtime.backends.torch_memory import TorchMemory, require_device
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.errors import LazyLLMError
+
+_PROVIDER = "CUDAExecutionProvider"
+
+
+class OnnxRuntimeCudaBackend(Backend):
+    memory: TorchMemory
+    chunk_rows = 1024
+
+    def __init__(self, bundle: Bundle, device_name: str) -> None:
+        if _PROVIDER not in ort.get_available_providers():
+            raise LazyLLMError(
+                "this ONNX Runtime has no CUDA provider; the two packages overwrite each other, so run "
+                "pip uninstall onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu; or use --backend torch"
+            )
+        if bundle.manifest.dtype != "float16":
+            raise LazyLLMError(
+                f"ONNX Runtime on CUDA needs a float16 bundle, as it would run {bundle.manifest.dtype} attention on "
+                "the CPU; export with --dtype float16, or use --backend torch"
+            )
+        self.memory = TorchMemory(require_device(device_name))
+        bundle.verify_files(".onnx", ".safetensors")
+        self._bundle = bundle
+        self._selection = open_selection(bundle.manifest, self.memory)
+        self._run_options = ort.RunOptions()
+        self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def graph(self, name: str) -> Graph:
+        if name in SELECTION_GRAPHS:
+            graph: Graph = getattr(self._selection, name)
+            return graph
+        index = self.memory.device.index
+        _register_shared_arena(index)
+        settings = {"device_id": str(index), "user_compute_stream": str(self.memory.stream_handle)}
+        session = open_session(self._bundle, name, session_options(1), (_PROVIDER, settings))
+        if _PROVIDER not in session.get_providers():
+            raise LazyLLMError(
+                "ONNX Runtime could not start its CUDA provider and would run on the CPU; install the CUDA and cuDNN "
+                'libraries it needs with pip install "onnxruntime-gpu[cuda,cudnn]", or use --backend torch'
+            )
+        return BoundSession(session, name, self.memory, index, self._run_options)
+
+
+@cache
+def _register_shared_arena(device_index: int) -> None:
+    """One arena for all layers' activations."""
+    ort.preload_dlls()
+    memory = ort.OrtMemoryInfo("Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, device_index, ort.OrtMemType.DEFAULT)
+    try:
+        ort.create_and_register_allocator_v2(_PROVIDER, memory, {"device_id": str(device_index)}, ort.OrtArenaCfg({}))
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        raise LazyLLMError(
+            f"ONNX Runtime could not start its CUDA provider ({error}); install the libraries it needs with "
+            'pip install "onnxruntime-gpu[cuda,cudnn]", or use --backend torch'
+        ) from error

@@ -1,0 +1,27 @@
+"""A bundle's settings and weights, as transformers and torch take them."""
+
+from collections.abc import Iterator
+
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig
+
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.text_files import read_json
+
+
+def stored_config(bundle: Bundle) -> PreTrainedConfig:
+    bundle.verify_files("config.json")
+    path = bundle.path("config.json")
+    settings = read_json(path, str(path))
+    try:
+        config: PreTrainedConfig = AutoConfig.for_model(**settings)
+    except Exception as error:  # Another version of transformers may reject it, with any kind of error.
+        raise bundle.damaged(f"{path.name} does not load ({error})") from error
+    return config
+
+
+def stored_weights(bundle: Bundle) -> Iterator[tuple[str, Tensor]]:
+    for role in bundle.manifest.files:
+        if role.endswith(".safetensors"):
+            yield from load_file(bundle.path(role)).items()

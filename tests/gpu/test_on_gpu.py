@@ -1,0 +1,127 @@
+"""Run by `make gpu-check`. Needs no network; each test says why it is skipped."""
+
+from functools import cache
+from importlib.util import find_spec
+from unittest.mock import patch
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from lazyllm_export import export
+from lazyllm_export.engines import runnable_package
+from lazyllm_runtime import LLM
+from lazyllm_runtime.backends.selection import KernelSelection, load_kernels
+from lazyllm_runtime.backends.torch_memory import GRAPH_SLOT_BUCKET, TorchMemory, require_device
+from tests.checkpoints import load_model, make_checkpoint, random_prompt
+from tests.plugins.kernel_cases import CASES, CHECKS
+from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, observe
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
+DEVICE = "cuda"
+
+
+@pytest.mark.parametrize(("check", "dtype"), CASES)
+def test_kernels_match_numpy(check, dtype):
+    memory = TorchMemory(require_device(DEVICE))
+    kernels = KernelSelection(1.0, memory, load_kernels(memory, dtype))
+
+    def on_device(array):
+        tensor = memory.zeros(array.shape, array.dtype.name)
+        if array.size:
+            tensor.view(torch.uint8).copy_(torch.from_numpy(array.view(np.uint8)))
+        return tensor
+
+    def run(operation, inputs, outputs):
+        with memory.active():
+            tensors = {id(array): on_device(array) for array in [*inputs, *outputs]}
+            kernels._run(operation, *([tensors[id(array)] for array in side] for side in (inputs, outputs)))
+            for array in outputs:
+                array[...] = memory.download(tensors[id(array)])
+
+    CHECKS[check](run, dtype)
+
+
+@pytest.fixture(scope="module")
+def long_checkpoint(tmp_path_factory):
+    """Long enough for several chunks, and for a k past TensorRT's own TopK."""
+    return make_checkpoint(tmp_path_factory.mktemp("long"), head_dim=64, max_position_embeddings=8400)
+
+
+@pytest.fixture(scope="module")
+def exported(long_checkpoint, tmp_path_factory):
+    @cache
+    def folder_for(target, dtype):
+        folder = tmp_path_factory.mktemp("bundle")
+        export(long_checkpoint, folder, target=target, dtype=dtype)
+        return folder
+
+    return folder_for
+
+
+def open_on_gpu(exported, backend, dtype):
+    if backend == "tensorrt" and not runnable_package():
+        pytest.skip("no TensorRT that runs on this GPU is installed")
+    if backend == "onnxruntime" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("onnxruntime-gpu is not installed")
+    if dtype == "bfloat16" and not runnable_package():
+        pytest.skip("a bfloat16 bundle needs --target tensorrt, and no TensorRT that runs on this GPU is installed")
+    target = "tensorrt" if backend == "tensorrt" or dtype == "bfloat16" else "onnxruntime"
+    return LLM(exported(target, dtype), backend=backend, device=DEVICE)
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+def test_float32_follows_the_reference_exactly(exported, long_checkpoint, backend):
+    llm, model = open_on_gpu(exported, backend, "float32"), load_model(long_checkpoint)
+    for schedule in [*EDGE_SCHEDULES.values(), []]:
+        assert_follows_reference(llm, model, schedule)
+
+
+@pytest.mark.parametrize("length", [GRAPH_SLOT_BUCKET - 6, 8300])
+@pytest.mark.parametrize("policy", ["dense", "paper"])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "tolerance"),
+    [
+        ("torch", "float16", 0.1),
+        ("torch", "bfloat16", 0.8),
+        ("onnxruntime", "float16", 0.1),
+        ("tensorrt", "float16", 0.1),
+        ("tensorrt", "bfloat16", 0.8),
+    ],
+)
+def test_half_precision_agrees_with_the_cpu(exported, backend, dtype, tolerance, policy, length):
+    """Rounding can flip a near-tie, after which runs differ for good. So the GPU is held to the CPU's choices."""
+    gpu, cpu = open_on_gpu(exported, backend, dtype), LLM(exported("onnxruntime", "float32"))
+    prompt, choices, agreement = random_prompt(length), [], []
+    cpu_top_k, gpu_top_k = cpu._executor.top_k, gpu._executor.top_k
+
+    def recorded(*arguments):
+        choices.append(cpu_top_k(*arguments))
+        return choices[-1]
+
+    def compared(*arguments):
+        agreement.append(np.isin(gpu_top_k(*arguments), choices[0]).mean())
+        return choices.pop(0)
+
+    with patch.object(cpu._executor, "top_k", recorded):
+        completion, _, expected = observe(cpu, prompt, 12, policy)
+    tokens = iter(completion.token_ids)
+    with (
+        patch.object(gpu._executor, "top_k", compared),
+        patch("lazyllm_runtime.llm.Sampler", lambda *_: lambda logits: next(tokens)),
+    ):
+        _, _, logits = observe(gpu, prompt, 12, policy)
+    np.testing.assert_allclose(logits, expected, atol=tolerance, rtol=0)
+    assert len(agreement) == (24 if policy == "paper" else 0)
+    assert all(share > 1 - tolerance / 4 for share in agreement)
+
+
+@pytest.mark.skipif(not find_spec("polygraphy"), reason="polygraphy is not installed")
+@pytest.mark.parametrize("backend", ["torch", "onnxruntime", "tensorrt"])
+def test_diff_passes(exported, long_checkpoint, backend):
+    from lazyllm_tools.diff import Diff
+
+    open_on_gpu(exported, backend, "float16")
+    folder = exported("tensorrt" if backend == "tensorrt" else "onnxruntime", "float16")
+    assert Diff(folder, str(long_checkpoint), backend, DEVICE).compare(None, "paper").faults == []

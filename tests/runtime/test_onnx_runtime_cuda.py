@@ -1,0 +1,45 @@
+"""Refusals, and the path that binds torch tensors. The CUDA provider itself runs only in tests/gpu."""
+
+import onnxruntime
+import pytest
+import torch
+
+from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.backends import onnx_runtime, onnx_runtime_cuda, torch_memory
+from tests.checkpoints import edit_json
+from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
+
+
+@pytest.fixture
+def gpu_package(monkeypatch):
+    monkeypatch.setattr(
+        onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    )
+
+
+def test_the_cpu_package_is_an_error(bundle, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(LazyLLMError, match="pip install onnxruntime-gpu"):
+        LLM(bundle, device="cuda")
+
+
+def test_float32_attention_would_run_on_the_cpu_and_is_refused(bundle, gpu_package):
+    with pytest.raises(LazyLLMError, match="--dtype float16"):
+        LLM(bundle, device="cuda")
+
+
+def test_a_fall_back_to_the_cpu_is_an_error(bundle_copy, gpu_package, monkeypatch):
+    def falling_back(bundle, name, options, provider):
+        return onnx_runtime.open_session(bundle, name, options, "CPUExecutionProvider")
+
+    edit_json(bundle_copy / "manifest.json", dtype="float16")
+    monkeypatch.setattr(onnx_runtime_cuda, "require_device", lambda name: torch.device("cpu"))
+    monkeypatch.setattr(onnx_runtime_cuda, "_register_shared_arena", lambda index: None)
+    monkeypatch.setattr(onnx_runtime_cuda, "open_session", falling_back)
+    with pytest.raises(LazyLLMError, match="would run on the CPU"):
+        LLM(bundle_copy, device="cuda")
+
+
+def test_sessions_run_on_torch_tensors(bundle, model, monkeypatch):
+    monkeypatch.setattr(onnx_runtime, "Memory", lambda: torch_memory.TorchMemory(torch.device("cpu")))
+    assert assert_follows_reference(LLM(bundle, threads=1), model, EDGE_SCHEDULES["adjacent layers"]) > 0

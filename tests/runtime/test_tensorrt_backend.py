@@ -1,0 +1,147 @@
+"""Our side of the TensorRT back end. No engine runs here: see tensorrt_stand_in.py; tests/gpu runs engines."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.backends import tensor_rt, torch_memory
+from lazyllm_runtime.bundle import Bundle
+from tests.checkpoints import CONTEXT, edit_json, random_prompt
+from tests.runtime.tensorrt_stand_in import Checked, Runtime
+from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
+
+
+@pytest.fixture
+def built_by(engine_bundle, tmp_path):
+    def copy(**changes):
+        folder = shutil.copytree(engine_bundle, tmp_path / "engines")
+        build = json.loads((folder / "manifest.json").read_text())["engines"]
+        edit_json(folder / "manifest.json", engines=build | changes)
+        return folder
+
+    return copy
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    def pretend(name, capability):
+        monkeypatch.setattr(tensor_rt, "require_device", lambda name: torch.device("cpu"))
+        monkeypatch.setattr(tensor_rt, "load_kernels", lambda memory, dtype: None)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+
+    return pretend
+
+
+class WithRuntime:
+    """A real package, but for its Runtime."""
+
+    def __init__(self, package, runtime):
+        self.package, self.runtime = package, runtime
+
+    def __getattr__(self, name):
+        return getattr(self.package, name)
+
+    def Runtime(self, logger):
+        assert isinstance(logger, self.package.ILogger)
+        return self.runtime
+
+
+@pytest.fixture
+def stand_in(built_by, pretend_gpu, monkeypatch):
+    """TensorRT 11's lean runtime has the same runtime interface as the full package, and installs without a GPU."""
+
+    def load(package="tensorrt_rtx"):
+        real = __import__("tensorrt_lean" if package == "tensorrt" else package)
+        folder = built_by(package=package, version=real.__version__, gpu="X (sm_89)" if package == "tensorrt" else None)
+        runtime, address = Runtime(Bundle(folder)), torch_memory.TorchMemory.address
+
+        def aligned_address(memory, array):
+            assert array.storage_offset() * array.element_size() % 256 == 0  # CUDA allocations start aligned.
+            return address(memory, array)
+
+        pretend_gpu("X", (8, 9))
+        monkeypatch.setattr(Checked, "trt", real)
+        monkeypatch.setattr(tensor_rt, "import_tensorrt", lambda name: WithRuntime(real, runtime))
+        monkeypatch.setattr(tensor_rt, "register_plugins", lambda trt: None)
+        monkeypatch.setattr(tensor_rt.TensorRtBackend, "slot_bucket", 8)
+        monkeypatch.setattr(torch_memory, "capture_cuda_graph", lambda run: run)
+        monkeypatch.setattr(torch_memory.TorchMemory, "address", aligned_address)
+        return folder, runtime
+
+    return load
+
+
+@pytest.mark.parametrize("package", ["tensorrt", "tensorrt_rtx"])
+def test_every_call_fits_the_real_signatures_profiles_and_alignment(stand_in, model, package):
+    folder, runtime = stand_in(package)
+    llm = LLM(folder)
+    for schedule in EDGE_SCHEDULES.values():
+        assert_follows_reference(llm, model, schedule)
+    for length in 1, CONTEXT - 3, CONTEXT:
+        assert llm.generate(random_prompt(length), 5, "paper").finish_reason == "length"
+    assert all(context._runs for context in runtime._contexts)
+    assert len({context._scratch for context in runtime._contexts}) == 1
+
+
+@pytest.mark.parametrize(
+    ("logged", "message"),
+    [
+        ("Serialization assertion failed", "load embedding.engine: Serialization.*--force"),
+        ("OutOfMemory", "--max-context"),
+    ],
+)
+def test_a_failed_load_gives_tensorrts_reason(stand_in, monkeypatch, logged, message):
+    folder, runtime = stand_in()
+
+    def failing_runtime(package, logger):
+        monkeypatch.setattr(Runtime, "deserialize_cuda_engine", lambda *_: logger.log(package.ILogger.ERROR, logged))
+        return runtime
+
+    monkeypatch.setattr(WithRuntime, "Runtime", failing_runtime)
+    with pytest.raises(LazyLLMError, match=message):
+        LLM(folder)
+
+
+def test_a_damaged_engine_never_reaches_tensorrt(stand_in):
+    folder, _ = stand_in()
+    (folder / "layer_02.engine").write_bytes(b"ftrt")
+    with pytest.raises(LazyLLMError, match=r"layer_02\.engine has 4 bytes"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "capability", "message"),
+    [
+        ({"version": "0.9.0"}, (8, 9), r"built by tensorrt_rtx 0\.9\.0.*lazyllm-export"),
+        ({"gpu": "NVIDIA A100 (sm_80)"}, (8, 9), r"built for NVIDIA A100 \(sm_80\).*X \(sm_89\).*lazyllm-export"),
+        ({}, (9, 0), r"does not run on X \(sm_90\).*'tensorrt' extra"),
+        ({"package": "tensorrt"}, (8, 9), "'tensorrt' extra"),
+        ({"package": "os"}, (8, 9), "damaged"),
+    ],
+)
+def test_engines_from_elsewhere_are_refused(built_by, pretend_gpu, monkeypatch, changes, capability, message):
+    pretend_gpu("X", capability)
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    with pytest.raises(LazyLLMError, match=message):
+        LLM(built_by(**changes))
+
+
+def test_a_bundle_without_engines_says_how_to_get_them(bundle):
+    with pytest.raises(LazyLLMError, match=r"no TensorRT engines.*--target tensorrt"):
+        LLM(bundle, backend="tensorrt")
+
+
+def test_without_a_gpu_engines_fail_in_one_line_and_never_run_on_the_cpu(engine_bundle, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [Path(sys.executable).with_name("lazyllm-run"), engine_bundle, "--prompt", "a"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert "no such GPU" in done.stderr
+    assert "--device cpu" in done.stderr

@@ -1,0 +1,207 @@
+"""Compare a bundle with transformers, stage by stage, and find the first that diverges."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from polygraphy.comparator import Comparator, IterationResult, RunResults, SimpleCompareFunc
+from polygraphy.json import save_json
+from polygraphy.logger import G_LOGGER
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_runtime.backends import open_backend
+from lazyllm_runtime.bundle import DTYPES, Bundle, layer_name
+from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
+from lazyllm_runtime.executor import working_rows
+from lazyllm_runtime.policy import Policy, PolicyLike, resolve_policy
+from lazyllm_runtime.prompts import PromptEncoder
+from lazyllm_runtime.stored_model import stored_config, stored_weights
+from lazyllm_tools.diff_runners import BundleRunner, Floats, Selection, TransformersRunner, stage_names
+
+MAX_PROMPT_TOKENS = 2048
+"""The reference builds whole attention matrices."""
+_STEPS = 8
+_DEFAULT_PROMPT = (
+    "The ferry to the north island leaves at nine, unless the wind is above force six. Tickets cost 14 crowns, "
+    "and bicycles travel free. The bakery by the pier opens at six and sells out of rye bread by noon. "
+    "The library is shut on Mondays; its key is kept by the harbour master, who lives in the blue house. "
+    "In winter the last bus meets the evening boat. Question: who keeps the key to the library? Answer:"
+)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Errors are shares of the largest magnitude in the token's row."""
+
+    stage: float
+    whole_model: float
+    tie: float
+    """Two scores this close, as a share of the larger, may rank either way."""
+
+
+TOLERANCES = {
+    "float32": Tolerance(1e-4, 2e-4, 1e-3),
+    "float16": Tolerance(1e-2, 3e-2, 3e-2),
+    "bfloat16": Tolerance(8e-2, 2e-1, 2e-1),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    stage: str
+    description: str
+
+
+@dataclass
+class Report:
+    reference: str
+    errors: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Run, then stage."""
+    near_ties: list[Finding] = field(default_factory=list)
+    faults: list[Finding] = field(default_factory=list)
+    """In the order of the model's stages."""
+
+
+class _InspectedBundle(Bundle):
+    """Opens in spite of altered weights, so that their effect can be measured."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.altered: set[str] = set()
+
+    def _on_wrong_checksum(self, role: str) -> None:
+        if not role.endswith(".safetensors"):
+            super()._on_wrong_checksum(role)
+        self.altered.add(role)
+
+
+class Diff:
+    def __init__(self, folder: Path, model: str | None, backend: str | None, device: str | None) -> None:
+        self._bundle = bundle = _InspectedBundle(folder)
+        self._shape, self._tolerance = bundle.manifest.shape, TOLERANCES[bundle.manifest.dtype]
+        self._steps = min(_STEPS, self._shape.max_context // 2 + 1)
+        self._stages = [*stage_names(self._shape.layers), "head", "whole model"]
+        self._model_name = model
+        with explaining_memory_errors(self._shape.max_context):
+            self._runner = BundleRunner(open_backend(bundle, backend, device, None), bundle.manifest, self._steps)
+
+    def compare(self, prompt: str | None, policy: PolicyLike) -> Report:
+        prompt_ids, pruned = self._encode(prompt), resolve_policy(policy, self._shape.layers)
+        model, description = self._load_reference()
+        reference, report = TransformersRunner(model, self._runner), Report(description)
+        for run, self._runner.policy in {"dense": Policy(), "pruned": pruned}.items():
+            with G_LOGGER.verbosity(G_LOGGER.CRITICAL), explaining_memory_errors(self._shape.max_context):
+                results = Comparator.run([self._runner, reference], data_loader=[{"prompt": np.array(prompt_ids)}])
+                self._judge_outputs(run, results, report)
+            for selection in self._runner.recording.selections:
+                self._judge_selection(selection, reference.attention[selection.layer][selection.newest], report)
+        for role in self._bundle.altered:
+            stage = role.partition(".")[0].replace("outer", "head")
+            report.faults.append(Finding(stage, f"{self._bundle.path(role).name} does not match its checksum"))
+        report.faults.sort(key=lambda fault: self._stages.index(fault.stage))
+        return report
+
+    def save_inputs(self, prompt: str | None, layer: int, path: Path) -> None:
+        """One layer's inputs in a dense prefill, for `polygraphy run --load-inputs`."""
+        shape, manifest = self._shape, self._bundle.manifest
+        require_integer("layer", layer, 0, shape.layers - 1)
+        prompt_ids = self._encode(prompt)
+        self._runner.policy = Policy()
+        with self._runner:
+            self._runner.infer({"prompt": np.array(prompt_ids)})
+        rows, dtype = np.arange(len(prompt_ids)), DTYPES[manifest.dtype]
+        states = np.zeros(
+            (working_rows(manifest.engines.chunk_rows if manifest.engines else len(rows)), shape.hidden_size), dtype
+        )
+        states[rows] = self._runner.recording.outputs(layer)[1][rows]
+        cache = np.zeros((1, shape.kv_heads, shape.max_context, shape.head_size), dtype)
+        inputs = {"states": states, "rows": rows, "first_slot": np.array([0]), "key_cache": cache, "value_cache": cache}
+        inputs |= dict.fromkeys(("positions", "key_positions"), rows.astype(np.float32))
+        if manifest.target == "onnxruntime":
+            inputs["masked"] = np.array([False])
+        try:
+            with path.open("x") as file, G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+                save_json([inputs], file)
+        except OSError as error:
+            raise LazyLLMError(f"cannot write {path}: {error.strerror}") from None
+
+    def _encode(self, prompt: str | None) -> list[int]:
+        encoder = PromptEncoder(self._bundle)
+        limit = min(MAX_PROMPT_TOKENS, self._shape.max_context - self._steps + 1)
+        if prompt is None:
+            if encoder.tokenizer:
+                return list(encoder.tokenizer.encode(_DEFAULT_PROMPT).ids[:limit])
+            return list(np.random.default_rng(0).integers(self._shape.vocab_size, size=min(96, limit)).tolist())
+        prompt_ids = encoder.encode(prompt)
+        if len(prompt_ids) > limit:
+            raise LazyLLMError(f"the prompt has {len(prompt_ids)} tokens, and a comparison takes at most {limit}")
+        return prompt_ids
+
+    def _load_reference(self) -> tuple[Any, str]:
+        manifest = self._bundle.manifest
+        if self._model_name is None and manifest.revision is None:
+            self._bundle.verify_files(".safetensors")
+            config, weights = stored_config(self._bundle), dict(stored_weights(self._bundle))
+            model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            model = model_class.from_pretrained(
+                None,
+                config=config,
+                state_dict=weights,
+                dtype=getattr(torch, manifest.dtype),
+                attn_implementation="eager",
+            )
+            return model, (
+                "transformers with the bundle's own weights, which are checked by checksum only; "
+                f"give --model to compare with the folder {manifest.source}"
+            )
+        checkpoint = (
+            Checkpoint(self._model_name) if self._model_name else Checkpoint(manifest.source, manifest.revision)
+        )
+        for setting, size in (
+            ("num_hidden_layers", self._shape.layers),
+            ("hidden_size", self._shape.hidden_size),
+            ("vocab_size", self._shape.vocab_size),
+        ):
+            if (found := getattr(checkpoint.config, setting)) != size:
+                raise LazyLLMError(
+                    f"{checkpoint.name} is not this bundle's model: its {setting} is {found}, not {size}"
+                )
+        checkpoint.open_weights()
+        model = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder, dtype=checkpoint.stored_dtype(), attn_implementation="eager", trust_remote_code=False
+        )
+        return model, f"transformers with {checkpoint.name}"
+
+    def _judge_outputs(self, run: str, results: RunResults, report: Report) -> None:
+        (actual,), (expected,) = results.values()
+        # A row at a time: a model's first token can be a thousand times the size of the rest, and would hide them.
+        scales = {stage: np.abs(expected[stage]).max(1, keepdims=True).clip(1e-6) for stage in self._stages}
+        scaled = RunResults()
+        for name, (outputs,) in results.items():
+            scaled.append((name, [IterationResult({stage: outputs[stage] / scales[stage] for stage in self._stages})]))
+        limits = dict.fromkeys(self._stages, self._tolerance.stage) | {"whole model": self._tolerance.whole_model}
+        compare = SimpleCompareFunc(atol=limits, rtol=0.0, check_error_stat="elemwise")
+        (accuracy,) = Comparator.compare_accuracy(scaled, compare_func=compare)
+        ((comparisons,),) = accuracy.values()
+        report.errors[run] = {stage: float(comparisons[stage].max_absdiff) for stage in self._stages}
+        for stage, error in report.errors[run].items():
+            if not comparisons[stage] or not np.isfinite(actual[stage]).all():
+                report.faults.append(
+                    Finding(stage, f"{run} error {error:.1e}, above the tolerance of {limits[stage]:g}")
+                )
+
+    def _judge_selection(self, selection: Selection, scores: Floats, report: Report) -> None:
+        """The bundle is right if nothing that it dropped scores above anything that it kept."""
+        kept, dropped = selection.chosen, np.setdiff1d(selection.candidates, selection.chosen)
+        worst_kept, best_dropped = kept[scores[kept].argmin()], dropped[scores[dropped].argmax()]
+        if scores[best_dropped] > scores[worst_kept]:
+            gap = 1 - scores[worst_kept] / scores[best_dropped]
+            finding = Finding(
+                layer_name(selection.layer),
+                f"for token {selection.newest} the cut kept token {worst_kept} and dropped token {best_dropped}, "
+                f"which transformers scores {gap:.2%} higher",
+            )
+            (report.near_ties if gap <= self._tolerance.tie else report.faults).append(finding)

@@ -1,0 +1,198 @@
+"""Two Polygraphy runners: the bundle, recorded as it generates, and transformers, made to follow that recording."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from polygraphy.backend.base import BaseRunner
+from polygraphy.common import TensorMetadata
+from torch import Tensor, nn
+
+from lazyllm_runtime.backends.base import Array, Backend
+from lazyllm_runtime.bundle import Manifest, layer_name
+from lazyllm_runtime.cache_index import HIDDEN, Batch, Indices
+from lazyllm_runtime.executor import Executor
+from lazyllm_runtime.policy import Policy
+from lazyllm_runtime.skeleton import find_layers
+from lazyllm_runtime.stepping import Request
+
+Floats = NDArray[np.floating[Any]]
+
+# The reference runs a batch of two. One goes through the model undisturbed. The other is given the bundle's own input
+# at every stage, so that a fault shows in its stage alone.
+_CHAINED, _ISOLATED = 0, 1
+
+
+@dataclass(frozen=True)
+class Selection:
+    layer: int
+    newest: int
+    """The token whose attention decided."""
+    candidates: Indices
+    chosen: Indices
+
+
+@dataclass
+class Recording:
+    states: list[dict[int, Floats]]
+    """[layers + 1] Each token's state after the embedding, and after each layer that it passed."""
+    visible: list[dict[int, Indices]]
+    """[layers] The tokens that each token attended to."""
+    token_ids: list[int] = field(default_factory=list)
+    selections: list[Selection] = field(default_factory=list)
+    logits: list[Floats] = field(default_factory=list)
+
+    def outputs(self, depth: int) -> tuple[list[int], Floats]:
+        tokens = sorted(self.states[depth])
+        return tokens, np.array([self.states[depth][token] for token in tokens], np.float32)
+
+
+def stage_names(layers: int) -> list[str]:
+    return ["embedding", *map(layer_name, range(layers))]
+
+
+class _RecordingExecutor(Executor):
+    recording: Recording
+
+    def embed(self, token_ids: Indices, tokens: Indices) -> None:
+        super().embed(token_ids, tokens)
+        self.recording.token_ids += token_ids.tolist()
+        self._record_states(0, tokens)
+
+    def run_layers(self, layers: range, batch: Batch) -> None:
+        selected = batch.key_positions[batch.key_positions != HIDDEN].astype(np.int64)
+        visible = {token: selected[selected <= token] for token in batch.tokens.tolist()}
+        for layer in layers:
+            super().run_layers(range(layer, layer + 1), batch)
+            self.recording.visible[layer] |= visible
+            self._record_states(layer + 1, batch.tokens)
+        self._last_layer = layers[-1]
+
+    def top_k(self, scores: Array, slots: Indices, count: int) -> Indices:
+        best, batch = super().top_k(scores, slots, count), self._last_batch
+        candidates = batch.key_positions[slots].astype(np.int64)
+        self.recording.selections.append(Selection(self._last_layer, batch.tokens[-1], candidates, candidates[best]))
+        return best
+
+    def _record_states(self, depth: int, tokens: Indices) -> None:
+        self.recording.states[depth] |= zip(tokens.tolist(), self.newest_states(len(tokens)), strict=True)
+
+
+class _Runner(BaseRunner):  # type: ignore[misc]
+    def get_input_metadata_impl(self) -> TensorMetadata:
+        return TensorMetadata().add("prompt", np.int64, (-1,))
+
+    def infer_impl(self, feed_dict: dict[str, Indices]) -> dict[str, Floats]:
+        started = perf_counter()
+        outputs = self._outputs(feed_dict["prompt"])
+        self.inference_time = perf_counter() - started
+        return outputs
+
+    def _outputs(self, prompt: Indices) -> dict[str, Floats]:
+        raise NotImplementedError
+
+
+class BundleRunner(_Runner):
+    """Generates greedily under `policy`, through the stepping loop that serves requests."""
+
+    def __init__(self, backend: Backend, manifest: Manifest, steps: int) -> None:
+        super().__init__(name="bundle")
+        self.policy = Policy()
+        self._memory, self._layers, self._steps = backend.memory, manifest.shape.layers, steps
+        with self._memory.active():
+            self._executor = _RecordingExecutor(backend, manifest)
+
+    @property
+    def recording(self) -> Recording:
+        return self._executor.recording
+
+    def _outputs(self, prompt: Indices) -> dict[str, Floats]:
+        new = prompt.tolist()
+        recording = Recording([{} for _ in range(self._layers + 1)], [{} for _ in range(self._layers)])
+        self._executor.recording = recording
+        with self._memory.active():
+            self._executor.reset()
+            self._executor.wipe_caches()
+            request = Request(self._executor, self.policy, len(new), len(new) + self._steps)
+            for _ in range(self._steps):
+                recording.logits.append(request.step(new))
+                new = [int(recording.logits[-1].argmax())]
+        outputs = {name: recording.outputs(depth)[1] for depth, name in enumerate(stage_names(self._layers))}
+        return outputs | {"head": np.array(recording.logits), "whole model": np.array(recording.logits)}
+
+
+class TransformersRunner(_Runner):
+    """The checkpoint's own forward pass in float32, with eager attention and masks that repeat the bundle's selections.
+
+    A token passes each layer once, so one pass over all tokens, with a mask a layer, equals the bundle's many steps.
+    """
+
+    def __init__(self, model: Any, bundle_runner: BundleRunner) -> None:
+        super().__init__(name="transformers")
+        self._model, self._bundle_runner = model, bundle_runner
+        self._layers = find_layers(model)[1]
+        in_layers = set(self._layers.parameters())
+        for parameter in set(model.parameters()) - in_layers:
+            parameter.data = parameter.data.float()
+        self.attention: dict[int, Floats] = {}
+        """For each cut layer, [tokens, tokens] averaged over heads."""
+
+    @torch.no_grad()
+    def _outputs(self, prompt: Indices) -> dict[str, Floats]:
+        recording = self._bundle_runner.recording
+        token_ids = torch.tensor([recording.token_ids] * 2)
+        outputs: dict[str, Floats] = {}
+        with ExitStack() as hooks:
+            for index, layer in enumerate(self._layers):
+                stored = [parameter.data for parameter in layer.parameters()]
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(partial(self._before, index, outputs), with_kwargs=True)
+                )
+                hooks.enter_context(layer.register_forward_hook(partial(self._after, index, outputs, stored)))
+            for cut in self._bundle_runner.policy.cuts:
+                for module in self._layers[cut.layer].children():
+                    hooks.enter_context(module.register_forward_hook(partial(self._keep_attention, cut.layer)))
+            logits = self._model(token_ids, use_cache=False, logits_to_keep=len(recording.logits)).logits
+        return outputs | {"head": logits[_ISOLATED].numpy(), "whole model": logits[_CHAINED].numpy()}
+
+    def _before(
+        self,
+        index: int,
+        outputs: dict[str, Floats],
+        layer: nn.Module,
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        layer.float()  # One at a time, so that a 7B model never exists in float32.
+        hidden = arguments[0]
+        if index == 0:
+            outputs["embedding"] = hidden[_CHAINED].numpy().copy()
+            hidden = self._with_bundle_states(hidden, 0)
+        mask = torch.full((hidden.shape[1],) * 2, -torch.inf).fill_diagonal_(0)
+        for token, visible in self._bundle_runner.recording.visible[index].items():
+            mask[token, visible] = 0
+        return (hidden, *arguments[1:]), options | {"attention_mask": mask[None, None]}
+
+    def _after(
+        self, index: int, outputs: dict[str, Floats], stored: list[Tensor], layer: nn.Module, _: Any, hidden: Tensor
+    ) -> Tensor:
+        for parameter, data in zip(layer.parameters(), stored, strict=True):
+            parameter.data = data
+        outputs[layer_name(index)] = hidden[_ISOLATED, self._bundle_runner.recording.outputs(index + 1)[0]].numpy()
+        return self._with_bundle_states(hidden, index + 1)
+
+    def _keep_attention(self, index: int, module: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(output, tuple):  # Only the attention module returns a pair; its second item is the probabilities.
+            self.attention[index] = output[1][_ISOLATED].mean(0).numpy()
+
+    def _with_bundle_states(self, hidden: Tensor, depth: int) -> Tensor:
+        tokens, states = self._bundle_runner.recording.outputs(depth)
+        hidden = hidden.clone()
+        hidden[_ISOLATED] = 0
+        hidden[_ISOLATED, tokens] = torch.from_numpy(states)
+        return hidden
