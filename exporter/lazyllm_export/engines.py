@@ -44,9 +44,9 @@ def plan_build(max_context: int) -> EngineBuild:
     return EngineBuild(package, import_tensorrt(package).__version__, gpu, min(_CHUNK_ROWS, max_context))
 
 
-def profiles(name: str, shape: ModelShape, chunk_rows: int) -> list[dict[str, list[int]]]:
-    """The least, typical and largest size of each dynamic dimension. A layer has a second profile for single rows."""
-    context = shape.max_context
+def profiles(name: str, shape: ModelShape, build: EngineBuild) -> list[dict[str, list[int]]]:
+    """The least, typical and largest size of each dynamic dimension."""
+    context, chunk_rows = shape.max_context, build.chunk_rows
     typical = min(context, 4096)
     sizes = {
         "tokens": [working_rows(chunk_rows)] * 3,
@@ -57,7 +57,11 @@ def profiles(name: str, shape: ModelShape, chunk_rows: int) -> list[dict[str, li
         "kept": [1, max(1, typical // 2), context],
         **{dimension: [0, chunk_rows, chunk_rows] for dimension in ("in_flight", "leaving", "returning")},
     }
-    return [sizes, sizes | {"count": [1, 1, 1]}] if name.startswith("layer_") else [sizes]
+    # TensorRT tunes a profile for its typical shape, so decoding gets its own. TensorRT-RTX tunes for each shape as it
+    # meets it, and would store most of the weights again for a second profile.
+    if name.startswith("layer_") and build.package == "tensorrt":
+        return [sizes, sizes | {"count": [1, 1, 1]}]
+    return [sizes]
 
 
 def build_engines(
@@ -71,7 +75,7 @@ def build_engines(
                 "name": name,
                 "graph": str(staging.path(f"{name}.onnx")),
                 "path": str(staging.path(f"{name}.engine")),
-                "profiles": profiles(name, shape, build.chunk_rows),
+                "profiles": profiles(name, shape, build),
             }
             for name in names
         ],

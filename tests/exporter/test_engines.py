@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from safetensors.torch import load_file
 
 from lazyllm_export import engines, export
 from lazyllm_runtime import LLM, LazyLLMError
@@ -29,6 +30,12 @@ def test_every_graph_builds_and_the_manifest_says_how(engine_bundle):
     build = json.loads((engine_bundle / "manifest.json").read_text())["engines"]
     assert build["version"] == __import__(build["package"]).__version__
     assert (engine_bundle / "layer_00.engine").read_bytes() != (engine_bundle / "layer_01.engine").read_bytes()
+
+
+def test_a_layers_weights_are_in_its_engine_once(engine_bundle):
+    weight = load_file(engine_bundle / "layer_01.safetensors")["model.layers.1.mlp.up_proj.weight"]
+    plan = (engine_bundle / "layer_01.engine").read_bytes()
+    assert all(plan.count(value.tobytes()) == 1 for value in weight.numpy()[:3, 0])
 
 
 def test_plugins_are_serialised_with_their_attributes(engine_bundle):

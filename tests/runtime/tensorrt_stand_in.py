@@ -78,7 +78,7 @@ class ICudaEngine(Checked):
     def __init__(self, runtime, name):
         manifest = runtime._bundle.manifest
         self._runtime = runtime
-        self._profiles = profiles(name, manifest.shape, manifest.engines.chunk_rows)
+        self._profiles = profiles(name, manifest.shape, manifest.engines)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(runtime._bundle.path(f"{name}.onnx"), options)

@@ -55,7 +55,7 @@ class TensorRtBackend(Backend):
         if name not in self._engines:
             raise self._bundle.damaged(f"it has no engine for {name}")
         engine = self._engines[name]
-        contexts = [self._context(engine, profile) for profile in range(engine.num_optimization_profiles)]
+        contexts = [self._context(name, profile) for profile in range(engine.num_optimization_profiles)]
         return _Engine(name, engine, contexts, self._trt, self.memory, self._log).run
 
     def run_single_row(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
@@ -66,14 +66,15 @@ class TensorRtBackend(Backend):
         self._log.require(engine is not None, f"load {role}")
         return engine
 
-    def _context(self, engine: Any, profile: int) -> Any:
+    def _context(self, name: str, profile: int) -> Any:
+        engine = self._engines[name]
         config = engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         if self._is_rtx:
             # Every layer needs the same kernels, so they are compiled once.
             self._kernel_cache = self._kernel_cache or config.create_runtime_cache()
             config.set_runtime_cache(self._kernel_cache)
-            if profile == _SINGLE_ROW_PROFILE:
+            if name.startswith("layer_"):
                 config.cuda_graph_strategy = self._trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         context = engine.create_execution_context(config)
         self._log.require(context is not None, "create an execution context")
