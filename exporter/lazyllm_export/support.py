@@ -1,5 +1,6 @@
 """Model features that the exporter refuses, because a bundle would run and be wrong."""
 
+import math
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -28,5 +29,7 @@ def refuse_unsupported_model(settings: dict[str, Any]) -> None:
 
 
 def refuse_unsupported_positions(config: PreTrainedConfig) -> None:
+    if (getattr(config, "sliding_window", None) or math.inf) < config.max_position_embeddings:
+        raise LazyLLMError("attention with a sliding_window is not supported")
     if (rope_type := config.rope_parameters["rope_type"]) not in _FIXED_ROPE_TYPES:
         raise LazyLLMError(f"the rope type {rope_type!r} is not supported; {', '.join(_FIXED_ROPE_TYPES)} are")

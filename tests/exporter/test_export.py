@@ -81,7 +81,8 @@ def test_graphs_are_valid_and_use_the_fused_kernels(bundle):
     graph = onnx.load(bundle / "layer_02.onnx").graph
     operations = [node.op_type for node in graph.node]
     assert [operations.count(name) for name in ("RMSNormalization", "RotaryEmbedding", "FusedMatMul")] == [2, 2, 7]
-    assert "Transpose" not in operations
+    # No weight (2 axes) or head (4) is transposed. Some versions of transformers transpose the rotary angles (3).
+    assert {len(node.attribute[0].ints) for node in graph.node if node.op_type == "Transpose"} <= {3}
     assert {"rows", "positions", "first_slot"} <= {value.name for value in graph.input}
 
 
@@ -100,6 +101,7 @@ def test_the_aligned_header_is_what_safetensors_reads(bundle, model):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"is_causal": False}, "is_causal"),
+        ({"sliding_window": 8}, "sliding_window"),
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ({"intermediate_size": 7}, r"gate_proj.weight has the shape \[96, 64\]"),
         ({"num_hidden_layers": LAYERS + 1}, f"lacks the tensor model.layers.{LAYERS}"),

@@ -1,0 +1,79 @@
+"""What released programs and stored bundles rely on. Add to these; never change or regenerate what is here."""
+
+import inspect
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import typer
+
+import lazyllm_export
+import lazyllm_runtime
+from lazyllm_runtime import LLM, Chunk, Completion, Cut, Policy, Stats
+from lazyllm_tools.diff_command import diff_bundle
+from lazyllm_tools.export_command import export_bundle
+from lazyllm_tools.run_command import run_prompt
+
+SAMPLING = "temperature top_p top_k seed stop"
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_a_version_1_bundle_gives_the_same_tokens(backend):
+    llm = LLM(Path(__file__).parent / "fixtures" / "bundle_v1", backend=backend)
+    messages = [{"role": "user", "content": "A stored bundle opens in every later release."}]
+    assert llm.generate(messages, 10, "dense").token_ids == [44, 110, 252, 90, 54, 175, 147, 103, 77, 126]
+    assert llm.generate(messages, 10, {"cuts": [{"layer": 0, "keep": 0.3}]}).token_ids == [
+        44,
+        178,
+        59,
+        117,
+        50,
+        90,
+        59,
+        235,
+        50,
+        177,
+    ]
+
+
+def test_public_names():
+    assert {"LLM", "Chunk", "Completion", "Cut", "LazyLLMError", "Policy", "Stats"} <= set(lazyllm_runtime.__all__)
+    for kind, names in {
+        Chunk: "text token_id completion",
+        Completion: "text token_ids finish_reason stats",
+        Stats: "ttft_s total_s prompt_tokens prefill_tokens_per_layer prompt_computed",
+        Cut: "layer keep",
+        Policy: "cuts",
+    }.items():
+        assert [field.name for field in fields(kind)][: len(names.split())] == names.split()
+
+
+@pytest.mark.parametrize(
+    ("function", "positional", "keywords"),
+    [
+        (LLM, "path", "backend device threads"),
+        (LLM.generate, "self prompt max_new_tokens policy", SAMPLING),
+        (LLM.stream, "self prompt max_new_tokens policy", SAMPLING),
+        (LLM.next_logits, "self prompt policy", ""),
+        (lazyllm_export.export, "model out", "target dtype max_context force progress"),
+    ],
+)
+def test_public_arguments(function, positional, keywords):
+    bound = inspect.signature(function).bind(*positional.split(), **{name: name for name in keywords.split()})
+    assert all(name == value for name, value in bound.arguments.items())
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        (export_bundle, "model out target dtype max-context no-calibrate force"),
+        (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
+        (run_prompt, "backend device threads"),
+        (diff_bundle, "model prompt policy backend device save-inputs layer"),
+    ],
+)
+def test_public_flags(command, flags):
+    app = typer.Typer()
+    app.command()(command)
+    offered = {flag for parameter in typer.main.get_command(app).params for flag in parameter.opts}
+    assert {f"--{flag}" for flag in flags.split()} <= offered
