@@ -35,7 +35,9 @@ class Checkpoint:
     """Opening one fetches only the small files, so a model is refused before its weights are downloaded."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
-        self._hub_id = None if os.path.isdir(model) else ALIASES.get(model.lower(), model)  # noqa: PTH112 - "" is no folder
+        if os.path.isfile(model):  # noqa: PTH113 - unlike Path.is_file, it is False for an overlong name
+            raise LazyLLMError(f"{model} is a file; give the checkpoint's folder")
+        self._hub_id = None if os.path.isdir(model) else ALIASES.get(model.lower(), model)  # noqa: PTH112 - likewise
         self.revision = revision
         self.folder = self._fetch(_SMALL_FILES) if self._hub_id else Path(model)
         self.revision = self.folder.name if self._hub_id else None  # The Hub's cache names a snapshot by its commit.

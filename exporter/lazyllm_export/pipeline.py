@@ -17,7 +17,7 @@ from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_la
 from lazyllm_export.weights import copy_weights
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
 from lazyllm_runtime.bundle import DTYPES, FORMAT_VERSION, TARGETS, Manifest, ModelShape, graph_names, layer_name
-from lazyllm_runtime.errors import LazyLLMError, require_integer
+from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
 from lazyllm_runtime.skeleton import Skeleton
 
 logger = logging.getLogger("lazyllm_export")
@@ -40,20 +40,24 @@ def export(
 
     `progress` is called before each step with its description, the steps done and the steps in all.
     """
-    target = target or ("tensorrt" if runnable_package() else "onnxruntime")
-    dtype = _DTYPE_ALIASES.get(dtype or ("fp16" if target == "tensorrt" else "fp32"), dtype)
+    model, out = require_path("model", model), require_path("out", out)
+    if progress is not None and not callable(progress):
+        raise LazyLLMError(f"progress must be a function, not {progress!r}")
+    if target is None:
+        target = "tensorrt" if runnable_package() else "onnxruntime"
+    if dtype is None:
+        dtype = "float16" if target == "tensorrt" else "float32"
+    dtype = _DTYPE_ALIASES.get(str(dtype), str(dtype))
     if target not in TARGETS:
         raise LazyLLMError(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
     if dtype not in DTYPES:
         raise LazyLLMError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     if (target, dtype) == ("onnxruntime", "bfloat16"):
         raise LazyLLMError("ONNX Runtime cannot run bfloat16; use --dtype float32 or float16, or --target tensorrt")
-    if not os.fspath(model) or not os.fspath(out):
-        raise LazyLLMError("neither the model nor the output folder may be empty")
     try:
-        destination = Path(out).resolve()
+        destination = Path(os.path.realpath(out))
         check_destination(destination, force)
-        checkpoint = Checkpoint(os.fspath(model))
+        checkpoint = Checkpoint(model)
         job = _Export(checkpoint, target, dtype, _context_length(checkpoint, max_context), progress)
         with staged(destination) as staging:
             staging.publish(job.write(staging))

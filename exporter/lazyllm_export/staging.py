@@ -4,6 +4,7 @@ Files are written to a hidden folder. A new destination is that folder, renamed.
 under names that are free, and replacing the manifest, which is atomic, switches from the old bundle to the new.
 """
 
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -16,15 +17,18 @@ import filelock
 from lazyllm_runtime.bundle import FORMAT_NAME, MANIFEST_NAME, Bundle, Manifest, StoredFile, describe_file
 from lazyllm_runtime.errors import LazyLLMError
 
+logger = logging.getLogger("lazyllm_export")
+
+_EDITABLE_ROLES = ("tokenizer.json", "chat_template.jinja")
 _WORK_FOLDER = ".lazyllm-partial"
 _MANIFEST_MARK = FORMAT_NAME.encode()
 
 
 def check_destination(out: Path, force: bool) -> None:
-    if not out.exists():
+    if not os.path.lexists(out):
         return
     if not out.is_dir():
-        raise LazyLLMError(f"{out} is a file; --out needs a folder")
+        raise LazyLLMError(f"{out} is not a folder, and --out needs one")
     if not force and any(path.name != _WORK_FOLDER for path in out.iterdir()):
         raise LazyLLMError(f"{out} is not empty; --force replaces a bundle there and keeps every other file")
     _files_of_old_bundle(out)
@@ -55,7 +59,8 @@ class Staging:
         if not self._out.exists():
             self._folder.rename(self._out)
             return
-        unwanted = _files_of_old_bundle(self._out)
+        old = _files_of_old_bundle(self._out)
+        unwanted = {file.name for role, file in old.items() if not _edited(self._out, role, file)} - {MANIFEST_NAME}
         try:
             for path in self._paths.values():
                 path.rename(self._out / path.name)
@@ -70,7 +75,16 @@ class Staging:
 @contextmanager
 def staged(out: Path) -> Iterator[Staging]:
     # Inside an existing destination, which may be a mount point: a rename cannot cross file systems.
-    work = out / _WORK_FOLDER if out.exists() else out.with_name(f".{out.name}{_WORK_FOLDER}")
+    beside = out.parent / f".{out.name}{_WORK_FOLDER}"
+    if out.exists() and beside.exists():
+        with _work_folder(beside, out):
+            pass  # Removes what a killed export left before `out` was made.
+    with _work_folder(out / _WORK_FOLDER if out.exists() else beside, out) as folder:
+        yield Staging(out, folder)
+
+
+@contextmanager
+def _work_folder(work: Path, out: Path) -> Iterator[Path]:
     work.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(work / "lock", timeout=0)
     try:
@@ -81,22 +95,30 @@ def staged(out: Path) -> Iterator[Staging]:
         with suppress(FileNotFoundError):
             shutil.rmtree(work / "bundle")  # left by an export that was killed
         (work / "bundle").mkdir()
-        yield Staging(out, work / "bundle")
+        yield work / "bundle"
     finally:
         shutil.rmtree(work, ignore_errors=True)
         lock.release()
 
 
-def _files_of_old_bundle(out: Path) -> set[str]:
+def _edited(out: Path, role: str, stored: StoredFile) -> bool:
+    path = out / stored.name
+    if role not in _EDITABLE_ROLES or not path.is_file() or describe_file(path) == stored:
+        return False
+    logger.warning("%s was edited, so it is kept; the new bundle does not use it", path)
+    return True
+
+
+def _files_of_old_bundle(out: Path) -> dict[str, StoredFile]:
     path = out / MANIFEST_NAME
     if not os.path.lexists(path):
-        return set()
+        return {}
     try:
-        return {stored.name for stored in Bundle(out).manifest.files.values()} - {MANIFEST_NAME}
+        return Bundle(out).manifest.files
     except LazyLLMError:
         # Ours but unreadable: replace it, and leave its files, which nothing now proves to be ours.
         if path.is_file() and _MANIFEST_MARK in path.read_bytes()[:200]:
-            return set()
+            return {}
         raise LazyLLMError(
             f"{path} is not a lazyllm-trt manifest and will not be replaced; move it, or choose another --out"
         ) from None

@@ -1,5 +1,7 @@
 """The one error type, and the checks that raise it."""
 
+import os
+import re
 import reprlib
 import sys
 from collections.abc import Iterator
@@ -32,6 +34,14 @@ def explaining_memory_errors(max_context: int) -> Iterator[None]:
             f"not enough memory for this model with a context of {max_context} tokens ({error}); "
             "free some, or export it with a smaller --max-context or a narrower --dtype"
         ) from None
+
+
+def require_path(name: str, value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    # ONNX Runtime and TensorRT take only UTF-8 names; Python keeps other bytes as surrogates.
+    if not isinstance(text, str) or not text or re.search("[\0\ud800-\udfff]", text):
+        raise LazyLLMError(f"{name} must be a path or name in UTF-8, not {reprlib.repr(value)}")
+    return text
 
 
 def require_integer(name: str, value: object, minimum: int, maximum: int | None = None) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lazyllm_runtime.backends import open_backend
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
+from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer, require_path
 from lazyllm_runtime.executor import Executor
 from lazyllm_runtime.policy import PolicyLike, resolve_policy
 from lazyllm_runtime.prompts import Prompt, PromptEncoder
@@ -37,9 +37,7 @@ class LLM:
         device: str | None = None,
         threads: int | None = None,
     ) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise LazyLLMError(f"path must name a bundle folder, not {path!r}")
-        bundle = Bundle(Path(path))
+        bundle = Bundle(Path(require_path("the bundle folder", path)))
         self._manifest = bundle.manifest
         self._prompts = PromptEncoder(bundle)
         with explaining_memory_errors(bundle.manifest.shape.max_context):

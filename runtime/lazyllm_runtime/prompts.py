@@ -44,8 +44,8 @@ class PromptEncoder:
             start_token = self._special_tokens.get("bos_token")
             items = self._tokenize(items, add_special_tokens=not (start_token and items.startswith(start_token)))
         elif isinstance(items[0], Mapping):
-            if self._chat_template is None:
-                raise LazyLLMError("this model has no chat template; give the prompt as plain text")
+            if not self._chat_template:
+                raise LazyLLMError("this bundle has no chat template, or an empty one; give the prompt as plain text")
             items = self._tokenize(
                 render_chat(self._chat_template, items, self._special_tokens), add_special_tokens=False
             )
@@ -53,7 +53,7 @@ class PromptEncoder:
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
-            raise LazyLLMError("this bundle's checkpoint had no tokenizer; give the prompt as token ids")
+            raise LazyLLMError("this bundle has no tokenizer, so it takes only token ids, from Python")
         if len(text) > (limit := max_prompt_characters(self._shape.max_context)):
             raise LazyLLMError(
                 f"the prompt has {len(text)} characters, and the limit is {limit} "

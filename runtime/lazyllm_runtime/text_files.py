@@ -18,6 +18,8 @@ def read_text(source: Path | int, name: str, max_characters: int) -> str:
         raise LazyLLMError(f"{name} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, ValueError) as error:
         raise LazyLLMError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
+    if "\0" in text:  # UTF-16 with no byte-order mark can be valid UTF-8.
+        raise LazyLLMError(f"{name} is not UTF-8 text: it holds NUL bytes; save it as UTF-8")
     if len(text) > max_characters:
         raise LazyLLMError(f"{name} is longer than the limit of {max_characters} characters")
     return text

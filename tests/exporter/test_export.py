@@ -131,6 +131,20 @@ def test_bad_options_are_named(checkpoint, tmp_path, options, message):
         export(checkpoint, tmp_path / "out", **options)
 
 
+def test_bad_paths_and_types_are_named(checkpoint, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    for arguments, message in [
+        *(({"out": out}, "out must be a path") for out in (None, "", "a\0", "a\udcff")),
+        ({"out": tmp_path / "loop"}, "not a folder"),
+        ({"model": None}, "model must be"),
+        ({"model": checkpoint / "config.json"}, "is a file"),
+        ({"progress": True}, "progress"),
+        ({"dtype": ["a"]}, "dtype"),
+    ]:
+        with pytest.raises(LazyLLMError, match=message):
+            export(**{"model": checkpoint, "out": tmp_path / "out"} | arguments)
+
+
 def test_an_untied_model_needs_its_head(checkpoint_copy, tmp_path):
     tensors = load_file(checkpoint_copy / "model.safetensors")
     del tensors["lm_head.weight"]

@@ -21,7 +21,7 @@ def contents(folder):
 def test_a_folder_in_use_needs_force(checkpoint, bundle_copy, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     before = contents(tmp_path)
-    for out, message in (bundle_copy, "--force"), (tmp_path, "--force"), (tmp_path / "notes.txt", "is a file"):
+    for out, message in (bundle_copy, "--force"), (tmp_path, "--force"), (tmp_path / "notes.txt", "not a folder"):
         with pytest.raises(LazyLLMError, match=message):
             export(checkpoint, out)
     assert contents(tmp_path) == before
@@ -36,6 +36,21 @@ def test_force_replaces_a_damaged_bundle_and_nothing_else(checkpoint, bundle_cop
     listed = {stored.name for stored in Bundle(bundle_copy).manifest.files.values()}
     assert {path.name for path in bundle_copy.iterdir()} - listed == {"manifest.json", "notes.txt", "layer_01.1.onnx"}
     assert (bundle_copy / "layer_01.1.onnx").read_text() == "also mine"
+
+
+def test_force_keeps_a_template_that_the_user_edited(bundle, bundle_copy, caplog):
+    (bundle_copy / "chat_template.jinja").write_text("my own")
+    republish(bundle, bundle_copy)
+    assert (bundle_copy / "chat_template.jinja").read_text() == "my own"
+    assert not (bundle_copy / "tokenizer.json").exists()
+    assert "chat_template.jinja was edited" in caplog.text
+
+
+def test_a_leftover_beside_the_folder_is_removed_too(bundle, tmp_path):
+    (tmp_path / ".out.lazyllm-partial" / "bundle").mkdir(parents=True)
+    (tmp_path / "out").mkdir()
+    republish(bundle, tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
 def test_exporting_into_the_checkpoint_keeps_it(checkpoint_copy):

@@ -119,7 +119,7 @@ def test_bad_options_are_named(llm, name, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("backend", "jax"), ("device", "tpu"), ("threads", -3), ("threads", 10**6)]
+    ("name", "value"), [("backend", "jax"), ("device", "tpu"), ("device", 0), ("threads", -3), ("threads", 10**6)]
 )
 def test_bad_settings_are_named(bundle, name, value):
     with pytest.raises(LazyLLMError, match=str(value)):

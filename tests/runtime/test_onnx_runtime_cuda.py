@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lazyllm_runtime import LLM, LazyLLMError
-from lazyllm_runtime.backends import onnx_runtime, onnx_runtime_cuda, torch_memory
+from lazyllm_runtime.backends import onnx_runtime, onnx_runtime_cuda
 from tests.checkpoints import edit_json
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
@@ -19,7 +19,7 @@ def gpu_package(monkeypatch):
 
 def test_the_cpu_package_is_an_error(bundle, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    with pytest.raises(LazyLLMError, match="pip install onnxruntime-gpu"):
+    with pytest.raises(LazyLLMError, match='pip install "onnxruntime-gpu'):
         LLM(bundle, device="cuda")
 
 
@@ -40,6 +40,14 @@ def test_a_fall_back_to_the_cpu_is_an_error(bundle_copy, gpu_package, monkeypatc
         LLM(bundle_copy, device="cuda")
 
 
-def test_sessions_run_on_torch_tensors(bundle, model, monkeypatch):
-    monkeypatch.setattr(onnx_runtime, "Memory", lambda: torch_memory.TorchMemory(torch.device("cpu")))
-    assert assert_follows_reference(LLM(bundle, threads=1), model, EDGE_SCHEDULES["adjacent layers"]) > 0
+def test_our_side_follows_the_reference_with_cpu_sessions_on_torch_tensors(bundle, model, gpu_package, monkeypatch):
+    def cpu_session(bundle, name, options, provider):
+        session = onnx_runtime.open_session(bundle, name, options, "CPUExecutionProvider")
+        session.get_providers = onnxruntime.get_available_providers
+        return session
+
+    monkeypatch.setattr(onnx_runtime_cuda, "_DTYPE", "float32")
+    monkeypatch.setattr(onnx_runtime_cuda, "require_device", lambda name: torch.device("cpu"))
+    monkeypatch.setattr(onnx_runtime_cuda, "_register_shared_arena", lambda index: None)
+    monkeypatch.setattr(onnx_runtime_cuda, "open_session", cpu_session)
+    assert assert_follows_reference(LLM(bundle, device="cuda"), model, EDGE_SCHEDULES["adjacent layers"]) > 0

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends import tensor_rt, torch_memory
 from lazyllm_runtime.bundle import Bundle
 from tests.checkpoints import CONTEXT, edit_json, random_prompt
-from tests.runtime.tensorrt_stand_in import Checked, Runtime
+from tests.runtime.tensorrt_stand_in import Checked, IExecutionContext, IRuntimeConfig, Runtime
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
 
@@ -71,7 +72,7 @@ def stand_in(built_by, pretend_gpu, monkeypatch):
         monkeypatch.setattr(tensor_rt, "import_tensorrt", lambda name: WithRuntime(real, runtime))
         monkeypatch.setattr(tensor_rt, "register_plugins", lambda trt: None)
         monkeypatch.setattr(tensor_rt.TensorRtBackend, "slot_bucket", 8)
-        monkeypatch.setattr(torch_memory, "capture_cuda_graph", lambda run: run)
+        monkeypatch.setattr(torch_memory, "capture_cuda_graph", lambda run, pool_owner: SimpleNamespace(replay=run))
         monkeypatch.setattr(torch_memory.TorchMemory, "address", aligned_address)
         return folder, runtime
 
@@ -88,6 +89,17 @@ def test_every_call_fits_the_real_signatures_profiles_and_alignment(stand_in, mo
         assert llm.generate(random_prompt(length), 5, "paper").finish_reason == "length"
     assert all(context._runs for context in runtime._contexts)
     assert len({context._scratch for context in runtime._contexts}) == 1
+
+
+def test_contexts_are_destroyed_before_the_configs_they_use(stand_in, monkeypatch):
+    folder, runtime = stand_in()
+    llm, destroyed = LLM(folder), []
+    for kind in IExecutionContext, IRuntimeConfig:
+        monkeypatch.setattr(kind, "__del__", lambda self: destroyed.append(type(self)), raising=False)
+    count = len(runtime._contexts)
+    runtime._contexts.clear()
+    del llm
+    assert destroyed == [IExecutionContext] * count + [IRuntimeConfig] * count
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The torch back end on the CPU, as it is and as it is set up on a GPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -35,8 +37,13 @@ def as_on_a_gpu(bundle, emulated_kernels, monkeypatch):
     def kernels(manifest, memory):
         return KernelSelection(manifest.attention_scale, memory, emulated_kernels(manifest.dtype))
 
+    def capture(run, pool_owner):
+        assert pool_owner is (captured[0] if captured else None)
+        captured.append(SimpleNamespace(replay=run))
+        return captured[-1]
+
     monkeypatch.setattr(pytorch, "open_selection", kernels)
-    monkeypatch.setattr(torch_memory, "capture_cuda_graph", lambda run: captured.append(run) or run)
+    monkeypatch.setattr(torch_memory, "capture_cuda_graph", capture)
     llm = LLM(bundle, backend="torch")
     llm._backend.slot_bucket, llm._backend._replays = 16, torch_memory.Replays()
     return llm, captured
@@ -52,7 +59,7 @@ def test_decode_is_captured_once_a_bucket(as_on_a_gpu):
     llm, captured = as_on_a_gpu
     llm.generate(random_prompt(16), 33, "dense")
     assert len(captured) == 2
-    assert len(llm._backend._replays._recordings) == 1
+    assert len(llm._backend._replays._graphs) == 1
 
 
 def test_the_host_waits_once_a_cut_and_once_for_the_logits(as_on_a_gpu, monkeypatch):
@@ -84,7 +91,14 @@ def test_too_little_device_memory_says_what_to_do(bundle, monkeypatch):
         LLM(bundle, backend="torch")
 
 
-@pytest.mark.parametrize(("device", "message"), [("cuda:99", "no such GPU|numbered 0 to"), ("gpu", "no device named")])
+@pytest.mark.parametrize(
+    ("device", "message"),
+    [
+        ("cuda:99", "no such GPU|numbered 0 to"),
+        ("gpu", "no device named"),
+        (0, "no device named"),
+    ],
+)
 def test_a_device_that_is_not_there_is_an_error(bundle, device, message):
     with pytest.raises(LazyLLMError, match=message):
         LLM(bundle, backend="torch", device=device)

@@ -43,6 +43,7 @@ def test_files_and_standard_input_give_the_same_prompt_however_saved(llm, bundle
     [
         ([], b"\n", "empty"),
         ([], "text".encode("utf-16"), "save it as UTF-8"),
+        ([], "text".encode("utf-16-le"), "save it as UTF-8"),
         pytest.param([], b"x" * 2**21, "limit of 1048576", id="huge"),
         (["--prompt-file", "missing.txt"], b"", "missing.txt"),
         (["--prompt", "a", "--prompt-file", "b"], b"", "not both"),
@@ -57,6 +58,22 @@ def test_errors_are_one_line(bundle, arguments, stdin, cause):
     assert errors.startswith("error: ")
     assert errors.count("\n") == 1
     assert cause in errors
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "cause"),
+    [
+        ('PYTHONIOENCODING=ascii "$@" --prompt a', 0, ""),
+        ('"$@" --prompt a | true', 0, ""),
+        ('"$@" --prompt a > /dev/full', 1, "No space left"),
+        ('"$@" <&-', 1, "give a prompt"),
+    ],
+)
+def test_awkward_standard_streams_give_no_traceback(bundle, line, status, cause):
+    run = [Path(sys.executable).with_name("lazyllm-run"), bundle, "--policy", "dense"]
+    done = subprocess.run(["sh", "-c", line, "sh", *run], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (status, status)
+    assert cause in done.stderr
 
 
 def test_a_missing_model_is_one_line(tmp_path):

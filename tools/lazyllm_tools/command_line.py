@@ -1,5 +1,6 @@
 """What every command shares: one-line errors, messages on standard error, and a progress bar."""
 
+import io
 import logging
 import os
 import signal
@@ -24,7 +25,9 @@ DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Def
 
 def run_command(command: Callable[..., None]) -> None:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command()(command)
+    app.command(context_settings={"help_option_names": ["-h", "--help"]})(command)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model can say what a terminal cannot show.
     logging.basicConfig(format="note: %(message)s")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
@@ -32,10 +35,10 @@ def run_command(command: Callable[..., None]) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that clean-up runs.
     try:
         sys.exit(app(standalone_mode=False))
-    except LazyLLMError as error:
+    except (LazyLLMError, OSError) as error:
         _fail(str(error), 1)
     except typer.TyperException as error:
-        _fail(f"{error.format_message()} See --help.", 2)
+        _fail(f"{error.format_message()} (see --help)", 2)
 
 
 @contextmanager
@@ -61,4 +64,8 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
 def _fail(message: str, status: int) -> NoReturn:
     print("error:", " ".join(line.strip() for line in message.splitlines()), file=sys.stderr)
+    try:
+        print(end="", flush=True)
+    except OSError:
+        sys.stdout = None  # Or Python would try again as it exits, and report the failure a second time.
     sys.exit(status)

@@ -48,13 +48,13 @@ def run_prompt(
         if not as_json:
             print(chunk.text, end="\n" if chunk.completion else "", flush=True)
         elif chunk.completion:
-            print(json.dumps(asdict(chunk.completion)))
+            print(json.dumps(asdict(chunk.completion)), flush=True)
 
 
 def _read_prompt(file: Path | None, max_characters: int) -> str:
     if file is not None and file != Path("-"):
         text = read_text(file, f"the prompt file {file}", max_characters)
-    elif file is None and sys.stdin.isatty():
+    elif sys.stdin is None or (file is None and sys.stdin.isatty()):
         raise LazyLLMError("give a prompt with --prompt, --prompt-file or standard input")
     else:
         text = read_text(sys.stdin.fileno(), "the prompt on standard input", max_characters)

@@ -15,7 +15,7 @@ def open_backend(bundle: Bundle, backend: str | None, device: str | None, thread
         backend = "onnxruntime" if device == "cpu" else bundle.manifest.target
     if backend not in _BACKENDS:
         raise LazyLLMError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
-    device = str(device or ("cuda" if backend == "tensorrt" else "cpu"))
+    device = ("cuda" if backend == "tensorrt" else "cpu") if device is None else str(device)
 
     if backend == "torch":
         with needing_extra("torch"):
@@ -27,7 +27,7 @@ def open_backend(bundle: Bundle, backend: str | None, device: str | None, thread
 
         return OnnxRuntimeBackend(bundle, threads)
     if device.partition(":")[0] != "cuda":
-        raise LazyLLMError(f"the {backend} back end does not run on the device {device!r}")
+        raise LazyLLMError(f"the {backend} back end does not run on the device {device!r}; name a GPU as 'cuda:N'")
     with needing_extra("cuda"):
         if backend == "onnxruntime":
             from lazyllm_runtime.backends.onnx_runtime_cuda import OnnxRuntimeCudaBackend as CudaBackend

@@ -1,10 +1,11 @@
 """ONNX Runtime's CUDA provider for the layers, and our kernels for selection, on one stream."""
 
-from functools import cache
+from functools import cache, partial
 
+import numpy as np
 import onnxruntime as ort
 
-from lazyllm_runtime.backends.base import Backend, Graph
+from lazyllm_runtime.backends.base import Array, Backend, Graph
 from lazyllm_runtime.backends.onnx_runtime import BoundSession, open_session, session_options
 from lazyllm_runtime.backends.selection import SELECTION_GRAPHS, open_selection
 from lazyllm_runtime.backends.torch_memory import TorchMemory, require_device
@@ -12,6 +13,8 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
 
 _PROVIDER = "CUDAExecutionProvider"
+_DTYPE = "float16"
+_INSTALL = 'pip install "onnxruntime-gpu[cuda,cudnn]", or use --backend torch'
 
 
 class OnnxRuntimeCudaBackend(Backend):
@@ -22,9 +25,9 @@ class OnnxRuntimeCudaBackend(Backend):
         if _PROVIDER not in ort.get_available_providers():
             raise LazyLLMError(
                 "this ONNX Runtime has no CUDA provider; the two packages overwrite each other, so run "
-                "pip uninstall onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu; or use --backend torch"
+                f"pip uninstall onnxruntime onnxruntime-gpu, then {_INSTALL}"
             )
-        if bundle.manifest.dtype != "float16":
+        if bundle.manifest.dtype != _DTYPE:
             raise LazyLLMError(
                 f"ONNX Runtime on CUDA needs a float16 bundle, as it would run {bundle.manifest.dtype} attention on "
                 "the CPU; export with --dtype float16, or use --backend torch"
@@ -47,9 +50,15 @@ class OnnxRuntimeCudaBackend(Backend):
         if _PROVIDER not in session.get_providers():
             raise LazyLLMError(
                 "ONNX Runtime could not start its CUDA provider and would run on the CPU; install the CUDA and cuDNN "
-                'libraries it needs with pip install "onnxruntime-gpu[cuda,cudnn]", or use --backend torch'
+                f"libraries it needs with {_INSTALL}"
             )
-        return BoundSession(session, name, self.memory, index, self._run_options)
+        bound = BoundSession(session, name, self.memory, index, self._run_options)
+        return partial(_with_first_slot_on_host, bound) if name.startswith("layer_") else bound
+
+
+def _with_first_slot_on_host(layer: Graph, **arrays: Array) -> None:
+    """ONNX Runtime does index arithmetic on the CPU, and would wait for the device in every layer to fetch it."""
+    layer(**arrays | {"first_slot": np.array([len(arrays["key_positions"]) - len(arrays["rows"])])})
 
 
 @cache
@@ -61,6 +70,5 @@ def _register_shared_arena(device_index: int) -> None:
         ort.create_and_register_allocator_v2(_PROVIDER, memory, {"device_id": str(device_index)}, ort.OrtArenaCfg({}))
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise LazyLLMError(
-            f"ONNX Runtime could not start its CUDA provider ({error}); install the libraries it needs with "
-            'pip install "onnxruntime-gpu[cuda,cudnn]", or use --backend torch'
+            f"ONNX Runtime could not start its CUDA provider ({error}); install the libraries it needs with {_INSTALL}"
         ) from error

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -17,6 +18,9 @@ from lazyllm_runtime.backends.torch_memory import GRAPH_SLOT_BUCKET, Replays, To
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.skeleton import LayerCall, Skeleton
 from lazyllm_runtime.stored_model import stored_config, stored_weights
+
+# Not cuDNN, which builds a plan for each new shape: nearly every revival has one.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,8 @@ class TorchBackend(Backend):
             arrays["queries"].copy_(query[0].transpose(0, 1))
             keys = arrays["key_cache"].index_copy_(2, shared.slots, key)[:, :, : len(key_positions)]
             values = arrays["value_cache"].index_copy_(2, shared.slots, value)[:, :, : len(key_positions)]
-            return _attention(query, keys, values, shared.bias, scale).transpose(1, 2)
+            with sdpa_kernel(_ATTENTION_KERNELS):
+                return _attention(query, keys, values, shared.bias, scale).transpose(1, 2)
 
         states = arrays["states"].index_select(0, arrays["rows"])
         arrays["hidden"].copy_(self._skeleton.run_layer(index, states, shared.calls[index], attend))

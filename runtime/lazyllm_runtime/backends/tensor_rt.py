@@ -49,14 +49,15 @@ class TensorRtBackend(Backend):
             self._scratch = self.memory.zeros((max(scratch_bytes, 256),), "uint8")
         self._bundle = bundle
         self._kernel_cache: Any = None
-        self._configs: list[Any] = []  # A context uses its config for as long as it lives.
+        # What the contexts use without owning it.
+        self._lent: list[Any] = [self._scratch]
 
     def graph(self, name: str) -> Graph:
         if name not in self._engines:
             raise self._bundle.damaged(f"it has no engine for {name}")
         engine = self._engines[name]
         contexts = [self._context(name, profile) for profile in range(engine.num_optimization_profiles)]
-        return _Engine(name, engine, contexts, self._trt, self.memory, self._log).run
+        return _Engine(name, engine, contexts, self._trt, self.memory, self._log, self._lent).run
 
     def run_single_row(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
         (self._replays or super().run_single_row)(layers, shapes, run)
@@ -83,14 +84,17 @@ class TensorRtBackend(Backend):
                 context.set_optimization_profile_async(profile, self.memory.stream_handle), "set a profile"
             )
         context.set_device_memory(self.memory.address(self._scratch), len(self._scratch))
-        self._configs.append(config)
+        self._lent += [config, self._kernel_cache]
         return context
 
 
 class _Engine:
-    def __init__(self, name: str, engine: Any, contexts: list[Any], trt: Any, memory: TorchMemory, log: Any) -> None:
+    def __init__(
+        self, name: str, engine: Any, contexts: list[Any], trt: Any, memory: TorchMemory, log: Any, lent: list[Any]
+    ) -> None:
         self._name = name
         self._contexts = contexts
+        self._lent = lent  # Set after the contexts, so that it is released after them.
         self._memory = memory
         self._log = log
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]

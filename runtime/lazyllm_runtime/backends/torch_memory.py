@@ -67,27 +67,32 @@ class TorchMemory(Memory):
             raise MemoryError(str(error).partition(" Including")[0].partition(" Of the")[0]) from None
 
 
-def capture_cuda_graph(run: Callable[[], None]) -> Callable[[], None]:
+def capture_cuda_graph(run: Callable[[], None], pool_owner: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
     """Record, without executing it, what `run` enqueues on the current stream."""
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")  # Other threads of a service may go on using CUDA.
+    # thread_local lets the other threads of a service go on using CUDA.
+    graph.capture_begin(pool_owner.pool() if pool_owner else None, capture_error_mode="thread_local")
     try:
         run()
     finally:
         graph.capture_end()
-    return graph.replay
+    return graph
 
 
 class Replays:
-    """At most one recording for any layer: TensorRT forbids changing a context whose capture is still in use."""
+    """At most one CUDA graph for any layer: TensorRT forbids changing a context whose capture is still in use."""
 
     def __init__(self) -> None:
-        self._recordings: dict[tuple[range, Hashable], Callable[[], None]] = {}
+        self._graphs: dict[tuple[range, Hashable], torch.cuda.CUDAGraph] = {}
+        # All graphs share the first one's memory pool, because torch does not reuse the pool of a graph that has gone.
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
-        if replay := self._recordings.get((layers, shapes)):
-            replay()
+        if (layers, shapes) in self._graphs:
+            self._graphs[layers, shapes].replay()
             return
-        self._recordings = {key: each for key, each in self._recordings.items() if set(key[0]).isdisjoint(layers)}
+        if any(set(recorded) & set(layers) for recorded, _ in self._graphs):
+            self._graphs.clear()  # All go together: freeing one frees the cuBLAS workspace that the others use.
         run()  # This does the step's work, and the set-up for new shapes that must not be captured.
-        self._recordings[layers, shapes] = capture_cuda_graph(run)
+        self._graphs[layers, shapes] = graph = capture_cuda_graph(run, self._pool_owner)
+        self._pool_owner = self._pool_owner or graph
