@@ -125,7 +125,7 @@ class Executor:
 
     def _call_layers(self, layers: range, side: int, count: int, filled: int, masked: bool) -> None:
         """Reads only buffers and these arguments, so that a back end may record and replay it."""
-        rows = self._rows[:count]
+        rows, every_row, hidden = self._rows[:count], self._every_row[:count], [each[:count] for each in self._working]
         shared = {
             "positions": self._positions[:count],
             "first_slot": self._first_slot,
@@ -138,14 +138,14 @@ class Executor:
             self._layers[layer](
                 states=self._working[side],
                 rows=rows,
-                hidden=self._working[1 - side][:count],
+                hidden=hidden[1 - side],
                 key_cache=keys,
                 value_cache=values,
                 key_cache_out=keys,
                 value_cache_out=values,
                 **shared,
             )
-            side, rows = 1 - side, self._every_row[:count]
+            side, rows = 1 - side, every_row
 
     def _bring_in_flight(self, tokens: Indices) -> Indices:
         """Park the other tokens in the Aux Cache, fetch those of `tokens` that wait there, and return their rows."""

@@ -1,14 +1,18 @@
 """ONNX Runtime: a session a graph, with every input and output bound to the executor's buffers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
-from lazyllm_runtime.backends.base import Array, Backend, Graph, Memory, dtype_name
+from lazyllm_runtime.backends.base import Array, Backend, Graph, Memory
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
+
+WrappedArrays = dict[str, tuple[Array, ort.OrtValue]]
+"""The array last given under each name, and an OrtValue on the same memory. The layers share most of them."""
 
 
 class OnnxRuntimeBackend(Backend):
@@ -21,50 +25,46 @@ class OnnxRuntimeBackend(Backend):
         _register_shared_arena()
         self.memory = Memory()
         self._bundle = bundle
+        self._wrapped: WrappedArrays = {}
         self._options = session_options(threads)
 
     def graph(self, name: str) -> Graph:
-        return BoundSession(open_session(self._bundle, name, self._options, "CPUExecutionProvider"), name, self.memory)
+        return _BoundSession(
+            open_session(self._bundle, name, self._options, "CPUExecutionProvider"), name, self._wrapped
+        )
 
 
-class BoundSession:
-    def __init__(
-        self,
-        session: ort.InferenceSession,
-        name: str,
-        memory: Memory,
-        gpu: int | None = None,
-        run_options: ort.RunOptions | None = None,
-    ) -> None:
+class _BoundSession:
+    """On host arrays. Binding is a tenth of a small model's decode step, so nothing is wrapped or bound twice."""
+
+    def __init__(self, session: ort.InferenceSession, name: str, wrapped: WrappedArrays) -> None:
         self._session = session
         self._name = name
-        self._memory = memory
-        self._gpu = gpu
-        self._run_options = run_options
+        self._wrapped = wrapped
         self._binding = session.io_binding()
-        self._binders = {value.name: self._binding.bind_input for value in session.get_inputs()}
-        self._binders |= {value.name: self._binding.bind_output for value in session.get_outputs()}
+        self._binders = {value.name: self._binding.bind_ortvalue_input for value in session.get_inputs()}
+        self._binders |= {value.name: self._binding.bind_ortvalue_output for value in session.get_outputs()}
         self._bound: dict[str, Array] = {}
 
     def __call__(self, **arrays: Array) -> None:
-        try:
+        with explaining_run_errors(self._name):
             for name, bind in self._binders.items():
                 array = arrays[name]
-                if not isinstance(array, np.ndarray):
-                    # Always bound anew: an input that must change device is copied when bound, not when run.
-                    dtype = np.dtype(dtype_name(array))
-                    bind(
-                        name, array.device.type, self._gpu or 0, dtype, tuple(array.shape), self._memory.address(array)
-                    )
-                elif self._bound.get(name) is not array:
-                    bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+                if self._bound.get(name) is not array:
+                    if self._wrapped.get(name, (None,))[0] is not array:
+                        self._wrapped[name] = array, ort.OrtValue.ortvalue_from_numpy(array)
+                    bind(name, self._wrapped[name][1])
                     self._bound[name] = array
-            self._session.run_with_iobinding(self._binding, self._run_options)
-        except RuntimeError as error:
-            _raise_if_out_of_memory(error)
-            raise LazyLLMError(
-                f"ONNX Runtime cannot run {self._name}, so the bundle may be damaged: {error}"
-            ) from error
+            self._session.run_with_iobinding(self._binding)
+
+
+@contextmanager
+def explaining_run_errors(graph: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        _raise_if_out_of_memory(error)
+        raise LazyLLMError(f"ONNX Runtime cannot run {graph}, so the bundle may be damaged: {error}") from error
 
 
 def open_session(bundle: Bundle, name: str, options: ort.SessionOptions, provider: Any) -> ort.InferenceSession:

@@ -5,8 +5,8 @@ from functools import cache, partial
 import numpy as np
 import onnxruntime as ort
 
-from lazyllm_runtime.backends.base import Array, Backend, Graph
-from lazyllm_runtime.backends.onnx_runtime import BoundSession, open_session, session_options
+from lazyllm_runtime.backends.base import Array, Backend, Graph, dtype_name
+from lazyllm_runtime.backends.onnx_runtime import explaining_run_errors, open_session, session_options
 from lazyllm_runtime.backends.selection import SELECTION_GRAPHS, open_selection
 from lazyllm_runtime.backends.torch_memory import TorchMemory, require_device
 from lazyllm_runtime.bundle import Bundle
@@ -52,13 +52,27 @@ class OnnxRuntimeCudaBackend(Backend):
                 "ONNX Runtime could not start its CUDA provider and would run on the CPU; install the CUDA and cuDNN "
                 f"libraries it needs with {_INSTALL}"
             )
-        bound = BoundSession(session, name, self.memory, index, self._run_options)
-        return partial(_with_first_slot_on_host, bound) if name.startswith("layer_") else bound
+        return partial(self._run, name, session, session.io_binding())
 
-
-def _with_first_slot_on_host(layer: Graph, **arrays: Array) -> None:
-    """ONNX Runtime does index arithmetic on the CPU, and would wait for the device in every layer to fetch it."""
-    layer(**arrays | {"first_slot": np.array([len(arrays["key_positions"]) - len(arrays["rows"])])})
+    def _run(self, graph: str, session: ort.InferenceSession, binding: ort.IOBinding, **arrays: Array) -> None:
+        if "first_slot" in arrays:
+            # ONNX Runtime does index arithmetic on the CPU, and would wait for the device in every layer to fetch it.
+            arrays["first_slot"] = np.array([len(arrays["key_positions"]) - len(arrays["rows"])])
+        device = self.memory.device
+        with explaining_run_errors(graph):
+            # Always bound anew: an input that must change device is copied when it is bound, not when it is run.
+            for values, bind in (
+                (session.get_inputs(), binding.bind_input),
+                (session.get_outputs(), binding.bind_output),
+            ):
+                for value in values:
+                    array = arrays[value.name]
+                    if isinstance(array, np.ndarray):
+                        binding.bind_cpu_input(value.name, array)
+                    else:
+                        layout = np.dtype(dtype_name(array)), tuple(array.shape), self.memory.address(array)
+                        bind(value.name, device.type, device.index or 0, *layout)
+            session.run_with_iobinding(binding, self._run_options)
 
 
 @cache
