@@ -6,12 +6,15 @@ from lazyllm_runtime import LLM, LazyLLMError
 from tests.checkpoints import edit_json
 
 
-def test_a_bundle_can_move_and_be_made_of_symlinks(llm, bundle_copy, tmp_path):
-    """As in the Hub's cache: the files have other names, in another folder."""
+@pytest.mark.parametrize("folders", [1, 100])
+def test_a_bundle_can_move_and_be_made_of_symlinks(llm, bundle_copy, tmp_path, folders):
+    """As in the Hub's cache: the files have other names, in one other folder or in many."""
     snapshot = tmp_path / "snapshots" / "Rifé 模型"
     snapshot.mkdir(parents=True)
     for number, path in enumerate(sorted(bundle_copy.iterdir())):
-        (snapshot / path.name).symlink_to(path.rename(bundle_copy / f"blob{number}"))
+        blob = tmp_path / "blobs" / str(number % folders) / f"blob{number}"
+        blob.parent.mkdir(parents=True, exist_ok=True)
+        (snapshot / path.name).symlink_to(path.rename(blob))
     assert LLM(snapshot).generate("abc", 5, "paper").token_ids == llm.generate("abc", 5, "paper").token_ids
 
 

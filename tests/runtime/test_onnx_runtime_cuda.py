@@ -29,8 +29,8 @@ def test_float32_attention_would_run_on_the_cpu_and_is_refused(bundle, gpu_packa
 
 
 def test_a_fall_back_to_the_cpu_is_an_error(bundle_copy, gpu_package, monkeypatch):
-    def falling_back(bundle, name, options, provider):
-        return onnx_runtime.open_session(bundle, name, options, "CPUExecutionProvider")
+    def falling_back(bundle, name, threads, provider):
+        return onnx_runtime.open_session(bundle, name, threads, "CPUExecutionProvider")
 
     edit_json(bundle_copy / "manifest.json", dtype="float16")
     monkeypatch.setattr(onnx_runtime_cuda, "require_device", lambda name: torch.device("cpu"))
@@ -41,8 +41,8 @@ def test_a_fall_back_to_the_cpu_is_an_error(bundle_copy, gpu_package, monkeypatc
 
 
 def test_our_side_follows_the_reference_with_cpu_sessions_on_torch_tensors(bundle, model, gpu_package, monkeypatch):
-    def cpu_session(bundle, name, options, provider):
-        session = onnx_runtime.open_session(bundle, name, options, "CPUExecutionProvider")
+    def cpu_session(bundle, name, threads, provider):
+        session = onnx_runtime.open_session(bundle, name, threads, "CPUExecutionProvider")
         session.get_providers = onnxruntime.get_available_providers
         return session
 

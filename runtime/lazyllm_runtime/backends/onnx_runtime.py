@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
 from lazyllm_runtime.backends.base import Array, Backend, Graph, Memory
@@ -26,11 +27,11 @@ class OnnxRuntimeBackend(Backend):
         self.memory = Memory()
         self._bundle = bundle
         self._wrapped: WrappedArrays = {}
-        self._options = session_options(threads)
+        self._threads = threads
 
     def graph(self, name: str) -> Graph:
         return _BoundSession(
-            open_session(self._bundle, name, self._options, "CPUExecutionProvider"), name, self._wrapped
+            open_session(self._bundle, name, self._threads, "CPUExecutionProvider"), name, self._wrapped
         )
 
 
@@ -67,8 +68,13 @@ def explaining_run_errors(graph: str) -> Iterator[None]:
         raise LazyLLMError(f"ONNX Runtime cannot run {graph}, so the bundle may be damaged: {error}") from error
 
 
-def open_session(bundle: Bundle, name: str, options: ort.SessionOptions, provider: Any) -> ort.InferenceSession:
-    path = bundle.path(f"{name}.onnx")
+def open_session(bundle: Bundle, name: str, threads: int | None, provider: Any) -> ort.InferenceSession:
+    path, options = bundle.path(f"{name}.onnx"), _session_options(threads)
+    role = "outer.safetensors" if name in ("embedding", "head") else f"{name}.safetensors"
+    if role in bundle.manifest.files and (weights := bundle.path(role)).resolve().parent != path.resolve().parent:
+        # ONNX Runtime follows no link out of the graph's folder, and the Hub's cache spreads files over several.
+        content = np.memmap(weights, np.uint8, "r")
+        options.add_external_initializers_from_files_in_memory([weights.name], [content], [len(content)])
     try:
         return ort.InferenceSession(path, options, [provider], enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
@@ -76,7 +82,7 @@ def open_session(bundle: Bundle, name: str, options: ort.SessionOptions, provide
         raise LazyLLMError(f"ONNX Runtime {ort.__version__} cannot load {path}: {error}") from error
 
 
-def session_options(threads: int | None) -> ort.SessionOptions:
+def _session_options(threads: int | None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # Failures are raised; they need not be printed as well.

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime as ort
 
 from lazyllm_runtime.backends.base import Array, Backend, Graph, dtype_name
-from lazyllm_runtime.backends.onnx_runtime import explaining_run_errors, open_session, session_options
+from lazyllm_runtime.backends.onnx_runtime import explaining_run_errors, open_session
 from lazyllm_runtime.backends.selection import SELECTION_GRAPHS, open_selection
 from lazyllm_runtime.backends.torch_memory import TorchMemory, require_device
 from lazyllm_runtime.bundle import Bundle
@@ -46,7 +46,7 @@ class OnnxRuntimeCudaBackend(Backend):
         index = self.memory.device.index
         _register_shared_arena(index)
         settings = {"device_id": str(index), "user_compute_stream": str(self.memory.stream_handle)}
-        session = open_session(self._bundle, name, session_options(1), (_PROVIDER, settings))
+        session = open_session(self._bundle, name, 1, (_PROVIDER, settings))
         if _PROVIDER not in session.get_providers():
             raise LazyLLMError(
                 "ONNX Runtime could not start its CUDA provider and would run on the CPU; install the CUDA and cuDNN "
