@@ -20,7 +20,8 @@ Profile = dict[str, list[int]]
 def parse(trt: Any, builder: Any, logger: Any, graph: str) -> Any:
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
-    has_custom_node = any(operation.name.encode() in Path(graph).read_bytes() for operation in OPERATIONS)
+    content = Path(graph).read_bytes()
+    has_custom_node = any(operation.name.encode() in content for operation in OPERATIONS)
     if has_custom_node:
         # Without this the parser builds the node's function body, whose TopK is silently wrong past 3,840.
         parser.set_flag(trt.OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE)

@@ -16,7 +16,16 @@ from lazyllm_export.staging import Staging, check_destination, staged
 from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_layer
 from lazyllm_export.weights import copy_weights
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
-from lazyllm_runtime.bundle import DTYPES, FORMAT_VERSION, TARGETS, Manifest, ModelShape, graph_names, layer_name
+from lazyllm_runtime.bundle import (
+    DTYPES,
+    FORMAT_VERSION,
+    TARGETS,
+    Manifest,
+    ModelShape,
+    graph_names,
+    layer_name,
+    weights_role,
+)
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
 from lazyllm_runtime.skeleton import Skeleton
 
@@ -124,8 +133,7 @@ class _Export:
             ir.save(graph, staging.path(f"{name}.onnx"))
 
         self._report("Embedding and head")
-        # One file for both, so that tied weights are stored once.
-        tensors = self._copy([*embedding.weights, *head.weights], staging.path("outer.safetensors"))
+        tensors = self._copy([*embedding.weights, *head.weights], staging.path(weights_role("head")))
         _save(embedding, tensors, staging.path("embedding.onnx"))
         _save(head, tensors, staging.path("head.onnx"))
 
@@ -135,7 +143,7 @@ class _Export:
                 name: name.replace(self._skeleton.layer_prefix(0), self._skeleton.layer_prefix(index))
                 for name in layer.weights
             }
-            tensors = self._copy(list(own.values()), staging.path(f"{layer_name(index)}.safetensors"))
+            tensors = self._copy(list(own.values()), staging.path(weights_role(layer_name(index))))
             _save(layer, {name: tensors[own[name]] for name in own}, staging.path(f"{layer_name(index)}.onnx"))
 
         if self._build:

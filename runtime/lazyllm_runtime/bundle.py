@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 TARGETS = ("onnxruntime", "tensorrt")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
+SELECTION_GRAPHS = ("importance", "top_k", "merge")
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
@@ -79,8 +80,13 @@ def layer_name(index: int) -> str:
     return f"layer_{index:02d}"
 
 
+def weights_role(graph: str) -> str:
+    """The embedding and the head share a file, so that tied weights are stored once."""
+    return f"{'outer' if graph in ('embedding', 'head') else graph}.safetensors"
+
+
 def graph_names(layers: int) -> list[str]:
-    return ["embedding", "head", "importance", "top_k", "merge", *map(layer_name, range(layers))]
+    return ["embedding", "head", *SELECTION_GRAPHS, *map(layer_name, range(layers))]
 
 
 def describe_file(path: Path) -> StoredFile:
@@ -98,6 +104,7 @@ class Bundle:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = self._read_manifest()
+        self._checked: set[str] = set()
 
     def path(self, role: str) -> Path:
         if role not in self.manifest.files:
@@ -114,8 +121,10 @@ class Bundle:
 
     def verify_files(self, *suffixes: str) -> None:
         """Check the files of these kinds. A flipped bit in a weight would otherwise load, run and answer wrongly."""
+        roles = [role for role in self.manifest.files if role.endswith(suffixes) and role not in self._checked]
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(self._verify_file, [role for role in self.manifest.files if role.endswith(suffixes)]))
+            list(pool.map(self._verify_file, roles))
+        self._checked.update(roles)
 
     def _verify_file(self, role: str) -> None:
         path, stored = self.path(role), self.manifest.files[role]

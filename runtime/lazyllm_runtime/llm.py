@@ -136,7 +136,6 @@ class LLM:
         with self._lock, explaining_memory_errors(self._manifest.shape.max_context), self._backend.memory.active():
             if first:
                 self._cache_owner = request
-                self._executor.reset()
             elif self._cache_owner is not request:
                 raise LazyLLMError("a later request took this stream's caches; an LLM serves one request at a time")
             logits = request.step(token_ids)

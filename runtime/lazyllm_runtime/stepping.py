@@ -34,6 +34,8 @@ class Request:
 
     def step(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """Append the prompt, or one generated token, and return the logits [vocab] of the next."""
+        if self._length == 0:
+            self._executor.reset()
         new_ids = np.asarray(token_ids)
         for indices in self._chunks(np.arange(len(new_ids))):
             self._executor.embed(new_ids[indices], self._length + indices)

@@ -13,7 +13,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime.backends import open_backend
-from lazyllm_runtime.bundle import DTYPES, Bundle, layer_name
+from lazyllm_runtime.bundle import DTYPES, Bundle, layer_name, weights_role
 from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
 from lazyllm_runtime.executor import working_rows
 from lazyllm_runtime.policy import Policy, PolicyLike, resolve_policy
@@ -99,7 +99,7 @@ class Diff:
             for selection in self._runner.recording.selections:
                 self._judge_selection(selection, reference.attention[selection.layer][selection.newest], report)
         for role in self._bundle.altered:
-            stage = role.partition(".")[0].replace("outer", "head")
+            stage = "head" if role == weights_role("head") else role.partition(".")[0]
             report.faults.append(Finding(stage, f"{self._bundle.path(role).name} does not match its checksum"))
         report.faults.sort(key=lambda fault: self._stages.index(fault.stage))
         return report

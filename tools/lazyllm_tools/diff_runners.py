@@ -116,7 +116,6 @@ class BundleRunner(_Runner):
         recording = Recording([{} for _ in range(self._layers + 1)], [{} for _ in range(self._layers)])
         self._executor.recording = recording
         with self._memory.active():
-            self._executor.reset()
             self._executor.wipe_caches()
             request = Request(self._executor, self.policy, len(new), len(new) + self._steps)
             for _ in range(self._steps):

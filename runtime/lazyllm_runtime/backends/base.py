@@ -33,9 +33,6 @@ class Memory:
         """A copy on the host. This is the only call that waits for the device."""
         return np.array(array)
 
-    def address(self, array: Array) -> int:
-        return int(array.ctypes.data)
-
     def active(self) -> AbstractContextManager[None]:
         """Wraps all work on the buffers."""
         return nullcontext()
@@ -47,13 +44,17 @@ class Backend(ABC):
     """The most rows in one call of a layer. It bounds activations and masks, whatever the prompt's length."""
     slot_bucket = 1
     """For a single row, the cache's length is padded to a multiple of this, so that shapes repeat."""
+    _replays: Callable[[range, Hashable, Callable[[], None]], None] | None = None
 
     @abstractmethod
     def graph(self, name: str) -> Graph: ...
 
     def run_single_row(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
         """Call `run`. While `layers` and `shapes` stay the same, it makes the same calls on the same addresses."""
-        run()
+        if self._replays:
+            self._replays(layers, shapes, run)
+        else:
+            run()
 
 
 def dtype_name(array: Array) -> str:

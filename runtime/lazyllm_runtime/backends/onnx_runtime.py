@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from lazyllm_runtime.backends.base import Array, Backend, Graph, Memory
-from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle import Bundle, weights_role
 from lazyllm_runtime.errors import LazyLLMError
 
 WrappedArrays = dict[str, tuple[Array, ort.OrtValue]]
@@ -70,7 +70,7 @@ def explaining_run_errors(graph: str) -> Iterator[None]:
 
 def open_session(bundle: Bundle, name: str, threads: int | None, provider: Any) -> ort.InferenceSession:
     path, options = bundle.path(f"{name}.onnx"), _session_options(threads)
-    role = "outer.safetensors" if name in ("embedding", "head") else f"{name}.safetensors"
+    role = weights_role(name)
     if role in bundle.manifest.files and (weights := bundle.path(role)).resolve().parent != path.resolve().parent:
         # ONNX Runtime follows no link out of the graph's folder, and the Hub's cache spreads files over several.
         content = np.memmap(weights, np.uint8, "r")

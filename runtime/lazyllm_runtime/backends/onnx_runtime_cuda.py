@@ -7,9 +7,9 @@ import onnxruntime as ort
 
 from lazyllm_runtime.backends.base import Array, Backend, Graph, dtype_name
 from lazyllm_runtime.backends.onnx_runtime import explaining_run_errors, open_session
-from lazyllm_runtime.backends.selection import SELECTION_GRAPHS, open_selection
+from lazyllm_runtime.backends.selection import open_selection
 from lazyllm_runtime.backends.torch_memory import TorchMemory, require_device
-from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle import SELECTION_GRAPHS, Bundle
 from lazyllm_runtime.errors import LazyLLMError
 
 _PROVIDER = "CUDAExecutionProvider"

@@ -1,6 +1,5 @@
 """The checkpoint's own layer modules, the ones that the exporter traces, on any torch device."""
 
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,9 +12,9 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from lazyllm_runtime.backends.base import Backend, Graph
-from lazyllm_runtime.backends.selection import SELECTION_GRAPHS, open_selection
+from lazyllm_runtime.backends.selection import open_selection
 from lazyllm_runtime.backends.torch_memory import GRAPH_SLOT_BUCKET, Replays, TorchMemory
-from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle import SELECTION_GRAPHS, Bundle
 from lazyllm_runtime.skeleton import LayerCall, Skeleton
 from lazyllm_runtime.stored_model import stored_config, stored_weights
 
@@ -57,9 +56,6 @@ class TorchBackend(Backend):
         if name.startswith("layer_"):
             return partial(self._layer, int(name.removeprefix("layer_")))
         return self._embedding if name == "embedding" else self._head
-
-    def run_single_row(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
-        (self._replays or super().run_single_row)(layers, shapes, run)
 
     def _embedding(self, token_ids: Tensor, hidden: Tensor) -> None:
         hidden.copy_(self._skeleton.embed(token_ids))

@@ -11,8 +11,6 @@ from lazyllm_runtime.backends.torch_memory import TorchMemory
 from lazyllm_runtime.bundle import Manifest
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 
-SELECTION_GRAPHS = ("importance", "top_k", "merge")
-
 
 class TorchSelection:
     def __init__(self, scale: float) -> None:

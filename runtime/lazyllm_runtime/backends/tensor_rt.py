@@ -1,6 +1,5 @@
 """TensorRT and TensorRT-RTX: an engine a graph, all on one stream and one scratch buffer."""
 
-from collections.abc import Callable, Hashable
 from typing import Any
 
 from lazyllm_plugins.tensorrt_plugins import dtype_names, register_plugins
@@ -58,9 +57,6 @@ class TensorRtBackend(Backend):
         engine = self._engines[name]
         contexts = [self._context(name, profile) for profile in range(engine.num_optimization_profiles)]
         return _Engine(name, engine, contexts, self._trt, self.memory, self._log, self._lent).run
-
-    def run_single_row(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
-        (self._replays or super().run_single_row)(layers, shapes, run)
 
     def _deserialize(self, bundle: Bundle, role: str) -> Any:
         engine = self._runtime.deserialize_cuda_engine(bundle.path(role).read_bytes())
