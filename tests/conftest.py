@@ -59,6 +59,16 @@ def llm(bundle):
     return LLM(bundle, threads=1)
 
 
+@pytest.fixture(scope="session")
+def long_bundle(tmp_path_factory):
+    """With a context that is worth calibrating."""
+    folder = tmp_path_factory.mktemp("long_bundle")
+    export(
+        make_checkpoint(folder / "checkpoint", max_position_embeddings=1100), folder / "engines", target="onnxruntime"
+    )
+    return folder / "engines"
+
+
 @pytest.fixture
 def bundle_copy(bundle, tmp_path):
     return shutil.copytree(bundle, tmp_path / "engines")

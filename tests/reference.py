@@ -1,16 +1,26 @@
 """LazyLLM written the slow, plain way: a token at a time, with lists and dictionaries. It shares no product code."""
 
 import math
+from collections import Counter
 from decimal import Decimal
 
 import torch
 
 
 class Reference:
-    def __init__(self, model, cuts, prompt):
+    def __init__(self, model, policy, prompt, spellings=None):
         self.model = model
-        self.keep_after = {cut["layer"]: math.ceil(Decimal(str(cut["keep"])) * len(prompt)) for cut in cuts}
-        self.prompt_length = len(prompt)
+        self.policy = policy = policy if isinstance(policy, dict) else {"cuts": policy}
+        self.prompt_length = length = len(prompt)
+        self.spellings = spellings
+        self.droppable = range(length)[policy.get("protect_first", 0) : -max(1, policy.get("protect_last", 1))]
+        self.places_after, left = {}, len(self.droppable)
+        for cut in policy["cuts"] if length >= policy.get("min_prompt_tokens", 0) else []:
+            kept = max(math.ceil(Decimal(str(cut["keep"])) * length), policy.get("min_keep", 0))
+            places = max(0, kept - (length - len(self.droppable)))
+            if places < left:
+                self.places_after[cut["layer"]] = left = places
+        self.attention = {}  # (layer, token) -> for each head, {token seen: probability}
         self.depth, self.aux = [], []
         self.cache = [{} for _ in model.model.layers]
         self.computed = []  # for each step, for each layer, the tokens computed
@@ -34,13 +44,54 @@ class Reference:
             todo = [token for token in selected if self.depth[token] == layer]
             self.computed[-1].append(todo)
             for token in todo:
-                attention = self.pass_layer(layer, token, [other for other in selected if other <= token])
-            if layer in self.keep_after:
-                score = dict(zip(selected, attention.mean(0).tolist(), strict=True))  # The newest token came last.
-                others = [token for token in selected if token < self.prompt_length - 1]
-                best = sorted(others, key=lambda token: (-score[token], token))[: self.keep_after[layer] - 1]
-                selected = sorted(best) + list(range(self.prompt_length - 1, len(self.depth)))
+                visible = [other for other in selected if other <= token]
+                rows = self.pass_layer(layer, token, visible).tolist()
+                self.attention[layer, token] = [dict(zip(visible, row, strict=True)) for row in rows]
+            if layer in self.places_after:
+                selected = self.cut(layer, selected)
         return self.model.lm_head(self.model.model.norm(self.aux[-1])).numpy()
+
+    def cut(self, layer, selected):
+        score = dict.fromkeys(range(self.prompt_length), 0.0)
+        for scorer in self.policy.get("scorers") or [{}]:
+            raw = self.overlap(scorer["window"]) if scorer.get("kind") == "overlap" else self.attended(scorer, layer)
+            total, half = sum(raw[token] for token in self.droppable), scorer.get("pool", 1) // 2
+            for token in self.droppable if total else []:
+                for distance in range(-half, half + 1):
+                    if (other := token + scorer.get("shift", 0) + distance) in score:
+                        share = (half + 1 - abs(distance)) / (half + 1) ** 2
+                        score[other] += scorer.get("weight", 1) * share * raw[token] / total
+        ranked = sorted(set(selected) & set(self.droppable), key=lambda token: (-round(score[token], 12), token))
+        budget = self.policy.get("revive")
+        if budget is None or len(self.computed) == 1:
+            kept = ranked[: self.places_after[layer]]
+        else:
+            waiting = [token for token in ranked if self.depth[token] == layer + 1]
+            wanted = any(token in waiting for token in ranked[: math.ceil(budget / 8)])
+            kept = [token for token in ranked if token not in waiting] + (waiting[:budget] if wanted else [])
+        return sorted(kept + [token for token in selected if token not in self.droppable])
+
+    def attended(self, scorer, cut_layer):
+        window, raw = scorer.get("window", 1), Counter()
+        if window > 1 and len(self.computed) > 1:  # What the prefill knew at its last cut stands.
+            cut_layer = max((layer for layer in self.places_after if layer + 1 < len(self.cache)), default=0)
+        every_head = [(cut_layer, head) for head in range(self.model.config.num_attention_heads)]
+        for layer, head in scorer.get("heads") or every_head:
+            if layer <= cut_layer:
+                asking = self.computed[0][layer][-window:] if window > 1 else [len(self.depth) - 1]
+                for token in asking:
+                    raw.update({other: p / len(asking) for other, p in self.attention[layer, token][head].items()})
+        return raw
+
+    def overlap(self, window):
+        owners = [token for token, spelling in enumerate(self.spellings) for _ in spelling]
+        text, raw = "".join(self.spellings), Counter()
+        split = sum(owner < self.prompt_length - window for owner in owners)
+        for run in {text[start : start + 5] for start in range(split, len(text) - 4)}:
+            ends = [start + 4 for start in range(split - 4) if text[start : start + 5] == run]
+            for end in ends:
+                raw[owners[end]] += 1 / len(ends)
+        return raw
 
     def pass_layer(self, index, token, visible):
         layer, state = self.model.model.layers[index], self.aux[token]

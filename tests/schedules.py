@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tests.checkpoints import LAYERS, random_prompt
+from tests.checkpoints import LAYERS, byte_tokenizer, random_prompt
 from tests.reference import Reference
 
 
@@ -26,7 +26,35 @@ EDGE_SCHEDULES = {
     "every layer": cuts(*((layer, 0.9 - 0.15 * layer) for layer in range(LAYERS))),
     "equal shares": cuts((0, 0.3), (3, 0.3)),
     "rounds to one token": cuts((1, 1e-9)),
+    "chosen heads, no revival": {
+        "cuts": cuts((1, 0.6), (3, 0.35)),
+        "scorers": [
+            {"heads": [[0, 1]], "window": 6, "pool": 7, "shift": 2},
+            {"heads": [[2, 0], [3, 3]], "window": 4, "pool": 3, "weight": 0.5},
+        ],
+        "protect_first": 2,
+        "protect_last": 6,
+        "revive": 0,
+    },
+    "revival budget": {
+        "cuts": cuts((2, 0.5), (4, 0.2)),
+        "scorers": [{"heads": [[1, 0], [1, 2], [3, 1]]}, {"window": 8, "pool": 5, "weight": 0.3}],
+        "protect_last": 3,
+        "revive": 3,
+    },
 }
+
+
+def random_policy(seed):
+    generator = random.Random(seed)
+    scorers = [{"kind": "overlap", "window": generator.randint(5, 12), "pool": 5}] if seed % 2 else []
+    for _ in range(generator.randint(0, 3)):
+        heads = [[layer, generator.randrange(4)] for layer in [0, *generator.sample(range(1, LAYERS), 2)]]
+        pool = generator.choice([1, 3, 9, 201])
+        scorer = {"window": generator.choice([1, 1, 2, 8]), "pool": pool, "shift": generator.randint(0, pool // 8)}
+        scorers.append(scorer | {"heads": heads[: generator.randint(0, 3)], "weight": generator.choice([0.2, 1])})
+    counts = {name: generator.choice([0, 0, 2, 7]) for name in ("protect_first", "protect_last", "min_keep")}
+    return {"cuts": random_cuts(seed), "scorers": scorers, "revive": generator.choice([None, 0, 1, 4, 20]), **counts}
 
 
 def observe(llm, prompt, steps, policy):
@@ -53,9 +81,16 @@ def observe(llm, prompt, steps, policy):
 def assert_follows_reference(llm, model, schedule, length=45, steps=16, seed=0):
     """Returns the number of rows revived."""
     prompt = random_prompt(length, seed)
-    reference = Reference(model, schedule, prompt)
+    policy = schedule if isinstance(schedule, dict) else {"cuts": schedule}
+    spellings = None
+    if any(scorer.get("kind") == "overlap" for scorer in policy.get("scorers", [])):
+        prompt[-6:] = prompt[seed % 7 :][:6]  # Something for it to find.
+        spellings = [
+            byte_tokenizer().id_to_token(token).lower().replace("ġ", " ").replace("ċ", " ") for token in prompt
+        ]
+    reference = Reference(model, policy, prompt, spellings)
     expected_tokens = reference.generate(steps)
-    completion, computed, logits = observe(llm, prompt, steps, {"cuts": schedule})
+    completion, computed, logits = observe(llm, prompt, steps, policy)
 
     assert computed == reference.computed
     assert completion.token_ids == expected_tokens

@@ -9,8 +9,10 @@ import typer
 
 import lazyllm_export
 import lazyllm_runtime
-from lazyllm_runtime import LLM, Chunk, Completion, Cut, Policy, Stats
+from lazyllm_runtime import LLM, Chunk, Completion, Cut, Policy, Scorer, Stats
+from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.diff_command import diff_bundle
+from lazyllm_tools.eval_command import evaluate_bundle
 from lazyllm_tools.export_command import export_bundle
 from lazyllm_tools.run_command import run_prompt
 
@@ -37,13 +39,16 @@ def test_a_version_1_bundle_gives_the_same_tokens(backend):
 
 
 def test_public_names():
-    assert {"LLM", "Chunk", "Completion", "Cut", "LazyLLMError", "Policy", "Stats"} <= set(lazyllm_runtime.__all__)
+    assert {"LLM", "Chunk", "Completion", "Cut", "LazyLLMError", "Policy", "Scorer", "Stats"} <= set(
+        lazyllm_runtime.__all__
+    )
     for kind, names in {
         Chunk: "text token_id completion",
         Completion: "text token_ids finish_reason stats",
         Stats: "ttft_s total_s prompt_tokens prefill_tokens_per_layer prompt_computed",
         Cut: "layer keep",
-        Policy: "cuts",
+        Policy: "cuts scorers protect_first protect_last revive min_keep min_prompt_tokens",
+        Scorer: "kind heads window pool shift weight",
     }.items():
         assert [field.name for field in fields(kind)][: len(names.split())] == names.split()
 
@@ -68,7 +73,9 @@ def test_public_arguments(function, positional, keywords):
     [
         (export_bundle, "model out target dtype max-context no-calibrate force"),
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
-        (run_prompt, "backend device threads"),
+        (run_prompt, "backend device threads explain"),
+        (calibrate_bundle, "prompts max-loss name tasks time-budget backend device threads"),
+        (evaluate_bundle, "data policy tasks limit out backend device threads"),
         (diff_bundle, "model prompt policy backend device save-inputs layer"),
     ],
 )

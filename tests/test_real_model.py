@@ -1,5 +1,7 @@
 """SmolLM2-135M-Instruct, downloaded from the Hub."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ from transformers import AutoTokenizer
 
 from lazyllm_export import export
 from lazyllm_runtime import LLM
+from lazyllm_tools.calibrate_command import calibrate_bundle
+from lazyllm_tools.calibration import calibrator
 from tests.checkpoints import last_logits, load_model
 from tests.reference import Reference
 from tests.schedules import cuts, observe
@@ -16,10 +20,15 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
-def real_llm(tmp_path_factory):
+def real_bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     export("smollm2-135m", folder, target="onnxruntime")
-    return LLM(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def real_llm(real_bundle):
+    return LLM(real_bundle)
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +56,14 @@ def test_paper_follows_the_reference(real_llm, real_model):
     completion, computed, _ = observe(real_llm, text, 10, "paper")
     assert completion.token_ids == reference.generate(10)
     assert computed == reference.computed
+
+
+def test_calibrated_policies_answer_the_demo_with_less_work(real_bundle, monkeypatch):
+    monkeypatch.setattr(calibrator, "_USUAL_ROUNDS", 3)
+    monkeypatch.setattr(calibrator, "_SHORT_WAIT_S", 0)
+    calibrate_bundle(real_bundle, time_budget=1e6)
+    llm, text = LLM(real_bundle), (Path(__file__).parents[1] / "samples" / "long.txt").read_text().strip()
+    for policy, most_work in ("retrieval", 0.5), (None, 0.9):
+        completion = llm.generate([{"role": "user", "content": text}], 32, policy)
+        assert "green teapot" in completion.text
+        assert np.mean(completion.stats.prefill_tokens_per_layer) < most_work * completion.stats.prompt_tokens

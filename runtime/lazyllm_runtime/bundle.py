@@ -5,7 +5,7 @@ import os
 import reprlib
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path, PureWindowsPath
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -57,6 +57,14 @@ class EngineBuild:
 
 
 @dataclass(frozen=True)
+class StoredPolicy:
+    policy: dict[str, Any]
+    """As in a policy file."""
+    measured: dict[str, Any]
+    """What calibration reported. Nothing reads it back."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     format_version: int
     source: str
@@ -71,6 +79,8 @@ class Manifest:
     special_tokens: dict[str, str]
     files: dict[str, StoredFile]
     """By role, such as "layer_00.onnx". The name on disk differs where that one was taken."""
+    policies: dict[str, StoredPolicy] = field(default_factory=dict)
+    """By name. Empty, or absent from the file, until the bundle is calibrated."""
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_NAME, **asdict(self)}, indent=1) + "\n"
@@ -163,13 +173,16 @@ class Bundle:
 
 def _typed(value: Any, kind: Any, name: str) -> Any:
     """Turn parsed JSON into the annotated type `kind`."""
+    if kind is Any:
+        return value
     if get_origin(kind) is UnionType:  # X | None
         return None if value is None else _typed(value, get_args(kind)[0], name)
     container = dict if is_dataclass(kind) else get_origin(kind) or kind
     if type(value) is not container:
         raise ValueError(f"{name} is {'missing' if value is None else reprlib.repr(value)}")
     if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{field.name: _typed(value.get(field.name), field.type, field.name) for field in fields(kind)})
+        wanted = [each for each in fields(kind) if each.name in value or each.default_factory is MISSING]
+        return kind(**{each.name: _typed(value.get(each.name), each.type, each.name) for each in wanted})
     if container is dict:
         return {key: _typed(item, get_args(kind)[1], f"{name}[{key!r}]") for key, item in value.items()}
     if container is list:

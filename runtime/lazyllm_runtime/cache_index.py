@@ -38,12 +38,17 @@ class CacheIndex:
         self.slot_of_token = np.empty(capacity, np.int64)
         self._filled = 0
 
+    @property
+    def tokens(self) -> Indices:
+        """[filled] The token in each slot."""
+        return self._token_in_slot[: self._filled]
+
     def admit(self, tokens: Indices, selected: NDArray[np.bool_]) -> Batch:
         """Give slots to `tokens`, which may see the `selected` ones ([every token so far])."""
         first_slot, self._filled = self._filled, self._filled + len(tokens)
         self._token_in_slot[first_slot : self._filled] = tokens
         self.slot_of_token[tokens] = np.arange(first_slot, self._filled)
-        cached = self._token_in_slot[: self._filled]
+        cached = self.tokens
         key_positions = np.where(selected[cached], cached.astype(np.float32), HIDDEN)
         masked = bool((key_positions[:first_slot] > tokens[0]).any())
         return Batch(tokens, tokens.astype(np.float32), first_slot, key_positions, masked)

@@ -4,10 +4,10 @@ import os
 import re
 import reprlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
-from typing import cast
+from typing import Any, cast
 
 
 class LazyLLMError(Exception):
@@ -63,3 +63,16 @@ def require_share(name: str, value: object) -> float:
     if not 0 < share <= 1:
         raise LazyLLMError(f"{name} must be above 0 and at most 1, not {value}")
     return share
+
+
+def require_fields(owner: str, value: object, required: Sequence[str], optional: Sequence[str]) -> Mapping[str, Any]:
+    expected = ", ".join(map(repr, [*required, *optional]))
+    if not isinstance(value, Mapping):
+        raise LazyLLMError(f"{owner} must be an object, not {reprlib.repr(value)}; it takes {expected}")
+    for name in value:
+        if name not in required and name not in optional:
+            raise LazyLLMError(f"{owner} has an unknown field {reprlib.repr(name)}; it takes {expected}")
+    for name in required:
+        if name not in value:
+            raise LazyLLMError(f"{owner} lacks the field {name!r}")
+    return value

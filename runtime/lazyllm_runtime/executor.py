@@ -107,6 +107,10 @@ class Executor:
         )
         return scores
 
+    def attention(self, layer: int, window: int) -> NDArray[np.float32]:
+        """`importance`, on the host."""
+        return self._memory.download(self.importance(layer, window))
+
     def top_k(self, scores: Array, slots: Indices, count: int) -> Indices:
         """The indices into `slots`, rising, of the `count` best scores averaged over heads. Ties go to the lower."""
         candidates, chosen = self._memory.upload(self._slots, slots), self._chosen[:count]

@@ -14,7 +14,7 @@ from lazyllm_runtime.backends import open_backend
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer, require_path
 from lazyllm_runtime.executor import Executor
-from lazyllm_runtime.policy import PolicyLike, resolve_policy
+from lazyllm_runtime.policy_names import DEFAULT, PolicyLike, resolve_policy, stored_default
 from lazyllm_runtime.prompts import Prompt, PromptEncoder
 from lazyllm_runtime.results import Chunk, Completion, Stats
 from lazyllm_runtime.sampling import Sampler
@@ -28,6 +28,8 @@ DEFAULT_NEW_TOKENS = 32
 
 class LLM:
     """A loaded bundle. It has one set of caches, so it serves one request at a time."""
+
+    _executor_type = Executor
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class LLM:
         with explaining_memory_errors(bundle.manifest.shape.max_context):
             self._backend = open_backend(bundle, backend, device, threads)
             with self._backend.memory.active():
-                self._executor = Executor(self._backend, bundle.manifest)
+                self._executor = self._executor_type(self._backend, bundle.manifest)
         self._lock = threading.RLock()
         self._cache_owner: Request | None = None
         self._told_of_default = False
@@ -88,25 +90,25 @@ class LLM:
         prompt_ids = self._prompts.encode(prompt)
         # The first token needs no slot, so even a prompt that fills the context gets one.
         budget = max(1, min(max_new_tokens, self._manifest.shape.max_context - len(prompt_ids)))
-        request = self._new_request(policy, len(prompt_ids), budget)
+        request = self._new_request(policy, prompt_ids, budget)
         return self._decode(request, prompt_ids, budget, sampler, text, perf_counter() - started)
 
     def next_logits(self, prompt: Prompt, policy: PolicyLike | None = None) -> NDArray[np.float32]:
         """The logits [vocab] of the token after the prompt."""
         prompt_ids = self._prompts.encode(prompt)
-        return self._step(self._new_request(policy, len(prompt_ids), 0), prompt_ids, first=True)
+        return self._step(self._new_request(policy, prompt_ids, 0), prompt_ids, first=True)
 
-    def _new_request(self, policy: PolicyLike | None, prompt_tokens: int, new_tokens: int) -> Request:
+    def _new_request(self, policy: PolicyLike | None, prompt_ids: list[int], new_tokens: int) -> Request:
         if policy is None:
-            policy = "paper"
-            if not self._told_of_default:
+            policy = stored_default(self._manifest)
+            if DEFAULT not in self._manifest.policies and not self._told_of_default:
                 self._told_of_default = True
                 logger.warning(
                     "this bundle is not calibrated, so it defaults to the 'paper' policy, which can change answers; "
-                    "the 'dense' policy prunes nothing"
+                    "lazyllm-calibrate fits a safe one, and the 'dense' policy prunes nothing"
                 )
-        resolved = resolve_policy(policy, self._manifest.shape.layers)
-        return Request(self._executor, resolved, prompt_tokens, prompt_tokens + new_tokens)
+        resolved = resolve_policy(policy, self._manifest)
+        return Request(self._executor, resolved, prompt_ids, len(prompt_ids) + new_tokens, self._prompts.tokenizer)
 
     def _decode(
         self, request: Request, prompt_ids: list[int], budget: int, sampler: Sampler, text: TextStream, busy_s: float

@@ -1,17 +1,19 @@
-"""Policies: after which layers to cut, and how much of the prompt to keep."""
+"""Policies: after which layers to cut, how much of the prompt to keep, and how to choose it. See docs/policies.md."""
 
 import math
-import os
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields
 from fractions import Fraction
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
-from lazyllm_runtime.errors import LazyLLMError, require_integer, require_share
-from lazyllm_runtime.text_files import parse_json, read_json
+from lazyllm_plugins.operations import MAX_WINDOW
+from lazyllm_runtime.errors import LazyLLMError, require_fields, require_integer, require_share
+
+MAX_SCORERS = 64
+_MAX_TOKENS = 2**24
+_MAX_SPAN = 4096
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,63 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Policy:
-    """Cuts, held in layer order. With none, this is the dense model."""
+class Scorer:
+    """One term of a token's score."""
 
-    cuts: Sequence[Cut] = ()
+    kind: str = "attention"
+    """"attention", or "overlap": the spelling that a token shares with the end of the prompt."""
+    heads: Sequence[tuple[int, int]] = ()
+    """(layer, head). With none, every head of each cut's own layer."""
+    window: int = 1
+    """How many of the last tokens ask."""
+    pool: int = 1
+    """The width of the triangle that spreads a score over its neighbours."""
+    shift: int = 0
+    """Moves the triangle this many tokens later: a subject is usually named before what is said of it."""
+    weight: float = 1.0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cuts, list | tuple) or not all(isinstance(cut, Cut) for cut in self.cuts):
-            raise LazyLLMError("a Policy's cuts must be a list of Cut")
+        if self.kind not in ("attention", "overlap"):
+            raise LazyLLMError(f"a scorer's kind is 'attention' or 'overlap', not {reprlib.repr(self.kind)}")
+        if not _is_list(self.heads) or not all(_is_list(pair) and len(pair) == 2 for pair in self.heads):
+            raise LazyLLMError(f"heads must be a list of [layer, head] pairs, not {reprlib.repr(self.heads)}")
+        if self.heads and self.kind == "overlap":
+            raise LazyLLMError("an overlap scorer takes no heads")
+        heads = {tuple(require_integer("each number in heads", item, 0) for item in pair) for pair in self.heads}
+        widest = MAX_WINDOW if self.kind == "attention" else _MAX_SPAN
+        object.__setattr__(self, "heads", tuple(sorted(heads)))
+        object.__setattr__(self, "window", require_integer("window", self.window, 1, widest))
+        object.__setattr__(self, "pool", require_integer("pool", self.pool, 1, _MAX_SPAN))
+        object.__setattr__(self, "shift", require_integer("shift", self.shift, 0, self.pool // 2))
+        object.__setattr__(self, "weight", require_share("weight", self.weight))
+        if self.pool % 2 == 0:
+            raise LazyLLMError(f"pool must be odd, so that it has a middle, not {self.pool}")
+        if self.kind == "overlap" and self.window == 1:
+            raise LazyLLMError("an overlap scorer needs a window of several tokens, such as 48")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Cuts, held in layer order. With none, this is the dense model; with nothing else, LazyLLM as published."""
+
+    cuts: Sequence[Cut] = ()
+    scorers: Sequence[Scorer] = ()
+    protect_first: int = 0
+    protect_last: int = 1
+    revive: int | None = None
+    """The most tokens that a cut revives in a step. None: every step selects afresh."""
+    min_keep: int = 0
+    min_prompt_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        for name, kind in ("cuts", Cut), ("scorers", Scorer):
+            if not _is_list(items := getattr(self, name)) or not all(isinstance(item, kind) for item in items):
+                raise LazyLLMError(f"a Policy's {name} must be a list of {kind.__name__}")
         object.__setattr__(self, "cuts", tuple(sorted(self.cuts, key=lambda cut: cut.layer)))
+        object.__setattr__(self, "scorers", tuple(self.scorers))
+        counts = ["protect_first", "protect_last", "min_keep", "min_prompt_tokens"]
+        for name in counts if self.revive is None else [*counts, "revive"]:
+            object.__setattr__(self, name, require_integer(name, getattr(self, name), 0, _MAX_TOKENS))
         for earlier, later in pairwise(self.cuts):
             if later.layer == earlier.layer:
                 raise LazyLLMError(f"the policy cuts twice at layer {later.layer}")
@@ -44,9 +94,11 @@ class Policy:
                     f"keep rises from {earlier.keep} at layer {earlier.layer} to {later.keep} at layer {later.layer}; "
                     "it is a share of the whole prompt, so it can only fall with depth"
                 )
-
-
-PolicyLike = Policy | Mapping[str, Any] | str | os.PathLike[str]
+        if len(self.scorers) > MAX_SCORERS:
+            raise LazyLLMError(f"the policy has {len(self.scorers)} scorers, and the limit is {MAX_SCORERS}")
+        first_cut = self.cuts[0].layer if self.cuts else math.inf
+        if self.scorers and all(scorer.heads and scorer.heads[0][0] > first_cut for scorer in self.scorers):
+            raise LazyLLMError(f"the policy cuts at layer {first_cut}, before any of its scorers' heads")
 
 
 def kept_count(cut: Cut, prompt_tokens: int) -> int:
@@ -54,59 +106,30 @@ def kept_count(cut: Cut, prompt_tokens: int) -> int:
     return math.ceil(Fraction(str(cut.keep)) * prompt_tokens)
 
 
-def paper_policy(layer_count: int) -> Policy:
-    """Halve after a third and after two thirds of the layers."""
-    layers = sorted({layer_count // 3 - 1, 2 * layer_count // 3 - 1} - {-1})
-    return Policy([Cut(layer, 0.5**halvings) for halvings, layer in enumerate(layers, 1)])
+def policy_from_json(content: object) -> Policy:
+    given = dict(require_fields("the policy", content, ["cuts"], [field.name for field in fields(Policy)[1:]]))
+    for name, kind in ("cuts", Cut), ("scorers", Scorer):
+        if not _is_list(items := given.get(name, [])):
+            raise LazyLLMError(f"the policy's {name} must be a list, not {reprlib.repr(items)}")
+        required = [field.name for field in fields(kind) if field.default is MISSING]
+        optional = [field.name for field in fields(kind) if field.default is not MISSING]
+        given[name] = [
+            kind(**require_fields(f"{name}[{index}]", item, required, optional)) for index, item in enumerate(items)
+        ]
+    return Policy(**given)
 
 
-def resolve_policy(policy: PolicyLike, layer_count: int) -> Policy:
-    if isinstance(policy, str):
-        policy = _from_string(policy, layer_count)
-    elif isinstance(policy, os.PathLike):
-        policy = _from_file(Path(policy))
-    elif not isinstance(policy, Policy):
-        policy = _from_fields(policy)
-    if policy.cuts and policy.cuts[-1].layer >= layer_count:
-        raise LazyLLMError(
-            f"the policy cuts at layer {policy.cuts[-1].layer}, but this model's layers are 0 to {layer_count - 1}"
-        )
-    return policy
+def policy_to_json(policy: Policy) -> dict[str, Any]:
+    """What `policy_from_json` reads, without the fields that are at their defaults."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Policy | Scorer | Cut):
+            given = ((field, getattr(value, field.name)) for field in fields(value))
+            return {field.name: plain(item) for field, item in given if item != field.default}
+        return [plain(item) for item in value] if _is_list(value) else value
+
+    return {"cuts": [], **plain(policy)}
 
 
-def _from_string(text: str, layer_count: int) -> Policy:
-    if text == "dense":
-        return Policy()
-    if text == "paper":
-        return paper_policy(layer_count)
-    if text.lstrip().startswith("{"):
-        return _from_fields(parse_json(text, "the policy"))
-    if not os.path.exists(text):  # noqa: PTH110 - unlike Path.exists, it is False for "" and for an overlong name
-        raise LazyLLMError(
-            f"no policy or policy file is named {reprlib.repr(text)}; use 'dense', 'paper' or the path of a JSON file"
-        )
-    return _from_file(Path(text))
-
-
-def _from_file(path: Path) -> Policy:
-    return _from_fields(read_json(path, f"policy file {path}"))
-
-
-def _from_fields(fields: object) -> Policy:
-    cuts = _require_fields("the policy", fields, ["cuts"])["cuts"]
-    if not isinstance(cuts, list | tuple):
-        raise LazyLLMError(f"the policy's cuts must be a list, not {reprlib.repr(cuts)}")
-    return Policy([Cut(**_require_fields(f"cuts[{index}]", cut, ["layer", "keep"])) for index, cut in enumerate(cuts)])
-
-
-def _require_fields(owner: str, fields: object, names: list[str]) -> Mapping[str, Any]:
-    expected = " and ".join(map(repr, names))
-    if not isinstance(fields, Mapping):
-        raise LazyLLMError(f"{owner} must be an object with {expected}, not {reprlib.repr(fields)}")
-    for name in fields:
-        if name not in names:
-            raise LazyLLMError(f"{owner} has an unknown field {reprlib.repr(name)}; it takes {expected}")
-    for name in names:
-        if name not in fields:
-            raise LazyLLMError(f"{owner} lacks the field {name!r}")
-    return fields
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)

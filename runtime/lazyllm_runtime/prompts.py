@@ -17,6 +17,10 @@ from lazyllm_runtime.text_files import MAX_JSON_CHARACTERS, read_text
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Messages
 
 
+class PromptTooLongError(LazyLLMError):
+    pass
+
+
 def max_prompt_characters(max_context: int) -> int:
     """Far above any real text that fits, so that a huge prompt is refused before it is tokenised."""
     return max(2**20, 16 * max_context)
@@ -32,7 +36,12 @@ class PromptEncoder:
             path = bundle.path("chat_template.jinja")
             self._chat_template = read_text(path, str(path), MAX_JSON_CHARACTERS)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._chat_template)
+
+    def encode(self, prompt: Prompt, reply_start: str = "") -> list[int]:
+        """`reply_start` follows a text prompt, or opens the model's turn in a chat."""
         items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if not isinstance(items, Sequence) or isinstance(items, bytes | bytearray):
             raise LazyLLMError(
@@ -42,12 +51,14 @@ class PromptEncoder:
             raise LazyLLMError("the prompt is empty")
         if isinstance(items, str):
             start_token = self._special_tokens.get("bos_token")
-            items = self._tokenize(items, add_special_tokens=not (start_token and items.startswith(start_token)))
+            items = self._tokenize(
+                items + reply_start, add_special_tokens=not (start_token and items.startswith(start_token))
+            )
         elif isinstance(items[0], Mapping):
             if not self._chat_template:
                 raise LazyLLMError("this bundle has no chat template, or an empty one; give the prompt as plain text")
             items = self._tokenize(
-                render_chat(self._chat_template, items, self._special_tokens), add_special_tokens=False
+                render_chat(self._chat_template, items, self._special_tokens) + reply_start, add_special_tokens=False
             )
         return self._checked(items)
 
@@ -55,7 +66,7 @@ class PromptEncoder:
         if self.tokenizer is None:
             raise LazyLLMError("this bundle has no tokenizer, so it takes only token ids, from Python")
         if len(text) > (limit := max_prompt_characters(self._shape.max_context)):
-            raise LazyLLMError(
+            raise PromptTooLongError(
                 f"the prompt has {len(text)} characters, and the limit is {limit} "
                 f"for this bundle's context of {self._shape.max_context} tokens"
             )
@@ -69,7 +80,7 @@ class PromptEncoder:
         if not token_ids:
             raise LazyLLMError("the prompt is empty once tokenised")
         if len(token_ids) > self._shape.max_context:
-            raise LazyLLMError(
+            raise PromptTooLongError(
                 f"the prompt has {len(token_ids)} tokens, but this bundle's context holds {self._shape.max_context}"
             )
         for index, token in enumerate(token_ids):

@@ -1,12 +1,18 @@
-"""Read the text and JSON files that users write."""
+"""Read the text and JSON files that users write, and replace ours whole."""
 
 import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from lazyllm_runtime.errors import LazyLLMError
 
 MAX_JSON_CHARACTERS = 2**20
+MAX_LINE_CHARACTERS = 2**24
 
 
 def read_text(source: Path | int, name: str, max_characters: int) -> str:
@@ -29,7 +35,42 @@ def read_json(path: Path, name: str, max_characters: int = MAX_JSON_CHARACTERS) 
     return parse_json(read_text(path, name, max_characters), name)
 
 
-def parse_json(text: str, name: str) -> Any:
+def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each value, with its file and line. Blank lines are skipped."""
+    try:
+        # Bad bytes become surrogates, so that their line can be named.
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number in count(1):
+                line, where = file.readline(MAX_LINE_CHARACTERS + 1), f"{path}, line {number}"
+                if not line:
+                    return
+                if re.search("[\0\udc80-\udcff]", line):
+                    raise LazyLLMError(f"{where} is not UTF-8 text; save the file as UTF-8")
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise LazyLLMError(f"{where} is longer than the limit of {MAX_LINE_CHARACTERS} characters")
+                if line.strip():
+                    yield where, parse_json(line.strip(), where, is_line=True)
+    except OSError as error:
+        raise LazyLLMError(f"cannot read {path}: {error.strerror}") from None
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write the whole of `text`, or leave `path` as it was."""
+    partial = path.with_name(f".lazyllm-{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise LazyLLMError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def parse_json(text: str, name: str, is_line: bool = False) -> Any:
     def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, value in pairs:
@@ -40,6 +81,9 @@ def parse_json(text: str, name: str) -> Any:
 
     try:
         return json.loads(text, object_pairs_hook=refuse_repeats)
+    except json.JSONDecodeError as error:
+        place = f"column {error.colno}" if is_line else f"line {error.lineno}, column {error.colno}"
+        raise LazyLLMError(f"{name} is not valid JSON: {error.msg.removesuffix(' at')} at {place}") from None
     except ValueError as error:
         raise LazyLLMError(f"{name} is not valid JSON: {error}") from None
     except RecursionError:

@@ -12,6 +12,14 @@ from lazyllm_runtime.errors import LazyLLMError
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
+def token_texts(tokenizer: Tokenizer | None, token_ids: Sequence[int]) -> list[str]:
+    """A text a token, special ones included. A character that spans tokens goes to the last of them."""
+    if tokenizer is None:
+        return [f"{token} " for token in token_ids]
+    decoder = DecodeStream(skip_special_tokens=False)
+    return [decoder.step(tokenizer, token) or "" for token in token_ids]
+
+
 class TextStream:
     """`text` only grows, and ends equal to the whole decode, cut before the first stop string."""
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from lazyllm_export import export
 from lazyllm_runtime import LLM
 from tests.checkpoints import CONTEXT, LAYERS, last_logits, random_prompt
-from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, cuts, observe, random_cuts
+from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, cuts, observe, random_cuts, random_policy
 
 
 @pytest.mark.parametrize("length", [1, 2, 33, CONTEXT])
@@ -30,7 +30,7 @@ def test_dense_greedy_tokens_match_transformers(llm, model):
 @pytest.mark.parametrize("name", EDGE_SCHEDULES)
 def test_edge_schedules_follow_the_reference(llm, model, name):
     revived = assert_follows_reference(llm, model, EDGE_SCHEDULES[name], steps=24)
-    assert (revived > 0) == (name != "rounds to one token")
+    assert (revived > 0) == (name not in ("rounds to one token", "chosen heads, no revival"))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -38,6 +38,40 @@ def test_random_schedules_follow_the_reference_in_any_chunks(llm, model, seed, m
     generator = random.Random(seed)
     monkeypatch.setattr(llm._executor, "chunk_rows", generator.choice([1, 3, 8, 17, CONTEXT]))
     assert_follows_reference(llm, model, random_cuts(seed), length=generator.randint(3, 70), steps=20, seed=seed)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_scorers_follow_the_reference_in_any_chunks(llm, model, seed, monkeypatch):
+    generator = random.Random(seed)
+    monkeypatch.setattr(llm._executor, "chunk_rows", generator.choice([8, 17, CONTEXT]))
+    assert_follows_reference(llm, model, random_policy(seed), length=generator.randint(13, 50), steps=10, seed=seed)
+
+
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_any_policy_takes_the_shortest_prompts(llm, length):
+    for seed in range(30):
+        assert len(llm.generate(random_prompt(length), 3, random_policy(seed)).token_ids) == 3
+
+
+def test_a_prompt_below_the_shortest_worth_pruning_is_never_scored(llm, monkeypatch):
+    policy = EDGE_SCHEDULES["revival budget"] | {"min_prompt_tokens": 50}
+    assert llm.generate(random_prompt(50), 1, policy).stats.prefill_tokens_per_layer == [50, 50, 50, 25, 25, 10]
+    monkeypatch.setattr(llm._executor, "importance", None)
+    assert observe(llm, random_prompt(49), 5, policy)[1] == observe(llm, random_prompt(49), 5, "dense")[1]
+
+
+def test_protected_spans_stay_and_revival_keeps_to_its_budget(llm):
+    policy = {"cuts": cuts((1, 0.01)), "protect_first": 3, "protect_last": 4, "revive": 5}
+    _, (prefill, *steps), _ = observe(llm, random_prompt(80), 12, policy)
+    assert prefill[2] == [0, 1, 2, 76, 77, 78, 79]
+    assert {len(step[2]) - 1 for step in steps} - {0} == {5}
+
+
+def test_overlap_finds_the_words_of_the_question_in_any_case(llm):
+    prompt = "0123456789 " * 4 + "LISBON " + "9876543210 " * 4 + "lisbon?"
+    policy = {"cuts": cuts((0, 0.02)), "scorers": [{"kind": "overlap", "window": 7}]}
+    _, (prefill,), _ = observe(llm, prompt, 1, policy)
+    assert "".join(prompt[token - 1] for token in prefill[1]) == "ON?"  # Where "lisbo" and "isbon" end.
 
 
 @pytest.mark.parametrize("length", [1, 2, 3])

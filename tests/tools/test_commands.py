@@ -6,11 +6,7 @@ from pathlib import Path
 import pytest
 
 from lazyllm_runtime import LLM
-
-
-def command(name, *arguments, stdin=b""):
-    done = subprocess.run([Path(sys.executable).with_name(name), *arguments], input=stdin, capture_output=True)
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
+from tests.commands import command
 
 
 def test_export_then_run(checkpoint, tmp_path):

@@ -5,12 +5,13 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -21,6 +22,11 @@ BackendOption = Annotated[
     str | None, typer.Option(help="onnxruntime, tensorrt or torch. Default: the bundle's target.")
 ]
 DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: cuda for tensorrt, else cpu.")]
+ThreadsOption = Annotated[int | None, typer.Option(help="CPU threads. Default: one a core.")]
+TasksOption = Annotated[
+    Path | None,
+    typer.Option(help="A JSON file with each data set's template and metric. Default: tasks.json beside the records."),
+]
 
 
 def run_command(command: Callable[..., None]) -> None:
@@ -48,7 +54,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     if not console.is_terminal:
         yield lambda description, done, total: print(f"[{done + 1}/{total}] {description}", file=sys.stderr)
         return
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, transient=True)
     task = bar.add_task("")
 
@@ -60,6 +66,28 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield update
     finally:
         bar.stop()
+
+
+def require_replaceable(flag: str, path: Path, mark: str) -> None:
+    """Before any work is done: `path` can be written, and is new or has `mark` near its start, as our own files do."""
+    if os.path.lexists(path):
+        ours = False
+        if path.is_file():
+            with path.open("rb") as file:
+                ours = mark.encode() in file.read(300)
+        if not ours:
+            raise LazyLLMError(f"{path} is not a {mark} and will not be replaced; move it, or change {flag}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise LazyLLMError(f"cannot write {path}: its folder is read-only")
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first row is the heading. Cells are plain text, and are never wrapped or cut."""
+    cells = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -1,6 +1,6 @@
 """Compare a bundle with transformers, stage by stage, and find the first that diverges."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from lazyllm_runtime.backends import open_backend
 from lazyllm_runtime.bundle import DTYPES, Bundle, layer_name, weights_role
 from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
 from lazyllm_runtime.executor import working_rows
-from lazyllm_runtime.policy import Policy, PolicyLike, resolve_policy
+from lazyllm_runtime.policy import Policy
+from lazyllm_runtime.policy_names import PolicyLike, resolve_policy
 from lazyllm_runtime.prompts import PromptEncoder
 from lazyllm_runtime.stored_model import stored_config, stored_weights
 from lazyllm_tools.diff_runners import BundleRunner, Floats, Selection, TransformersRunner, stage_names
@@ -86,10 +87,11 @@ class Diff:
         self._stages = [*stage_names(self._shape.layers), "head", "whole model"]
         self._model_name = model
         with explaining_memory_errors(self._shape.max_context):
-            self._runner = BundleRunner(open_backend(bundle, backend, device, None), bundle.manifest, self._steps)
+            self._runner = BundleRunner(open_backend(bundle, backend, device, None), bundle, self._steps)
 
     def compare(self, prompt: str | None, policy: PolicyLike) -> Report:
-        prompt_ids, pruned = self._encode(prompt), resolve_policy(policy, self._shape.layers)
+        prompt_ids, pruned = self._encode(prompt), resolve_policy(policy, self._bundle.manifest)
+        pruned = replace(pruned, min_prompt_tokens=0, min_keep=0)  # Or a short prompt would test no pruning.
         model, description = self._load_reference()
         reference, report = TransformersRunner(model, self._runner), Report(description)
         for run, self._runner.policy in {"dense": Policy(), "pruned": pruned}.items():

@@ -14,10 +14,11 @@ from polygraphy.common import TensorMetadata
 from torch import Tensor, nn
 
 from lazyllm_runtime.backends.base import Array, Backend
-from lazyllm_runtime.bundle import Manifest, layer_name
+from lazyllm_runtime.bundle import Bundle, layer_name
 from lazyllm_runtime.cache_index import HIDDEN, Batch, Indices
 from lazyllm_runtime.executor import Executor
 from lazyllm_runtime.policy import Policy
+from lazyllm_runtime.prompts import PromptEncoder
 from lazyllm_runtime.skeleton import find_layers
 from lazyllm_runtime.stepping import Request
 
@@ -100,8 +101,9 @@ class _Runner(BaseRunner):  # type: ignore[misc]
 class BundleRunner(_Runner):
     """Generates greedily under `policy`, through the stepping loop that serves requests."""
 
-    def __init__(self, backend: Backend, manifest: Manifest, steps: int) -> None:
+    def __init__(self, backend: Backend, bundle: Bundle, steps: int) -> None:
         super().__init__(name="bundle")
+        manifest, self._tokenizer = bundle.manifest, PromptEncoder(bundle).tokenizer
         self.policy = Policy()
         self._memory, self._layers, self._steps = backend.memory, manifest.shape.layers, steps
         with self._memory.active():
@@ -117,7 +119,7 @@ class BundleRunner(_Runner):
         self._executor.recording = recording
         with self._memory.active():
             self._executor.wipe_caches()
-            request = Request(self._executor, self.policy, len(new), len(new) + self._steps)
+            request = Request(self._executor, self.policy, new, len(new) + self._steps, self._tokenizer)
             for _ in range(self._steps):
                 recording.logits.append(request.step(new))
                 new = [int(recording.logits[-1].argmax())]

@@ -10,10 +10,19 @@ from typer import Option
 
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.inspection import InspectedLLM
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.prompts import max_prompt_characters
 from lazyllm_runtime.text_files import read_text
-from lazyllm_tools.command_line import BackendOption, BundleArgument, DeviceOption, run_command
+from lazyllm_tools.command_line import (
+    BackendOption,
+    BundleArgument,
+    DeviceOption,
+    ThreadsOption,
+    require_replaceable,
+    run_command,
+)
+from lazyllm_tools.explain import PAGE_MARK, write_explanation
 
 
 def run_prompt(
@@ -23,7 +32,9 @@ def run_prompt(
         Path | None, Option(help="A UTF-8 file that holds the prompt. Default: standard input.")
     ] = None,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
-    policy: Annotated[str | None, Option(help="dense, paper, a JSON file or JSON text. Default: paper.")] = None,
+    policy: Annotated[
+        str | None, Option(help="dense, retrieval, paper, a JSON file or JSON text. Default: the bundle's.")
+    ] = None,
     max_new_tokens: Annotated[int, Option(help="The most tokens to generate.")] = DEFAULT_NEW_TOKENS,
     temperature: Annotated[float | None, Option(help="Sample at this temperature. Default: greedy.")] = None,
     top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens that make up this share.")] = None,
@@ -32,15 +43,20 @@ def run_prompt(
     stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None,
     backend: BackendOption = None,
     device: DeviceOption = None,
-    threads: Annotated[int | None, Option(help="CPU threads. Default: one a core.")] = None,
+    threads: ThreadsOption = None,
     as_json: Annotated[bool, Option("--json", help="Print the text, tokens and statistics as JSON.")] = False,
+    explain: Annotated[
+        Path | None, Option(help="Also write a web page that shows what was pruned and revived.")
+    ] = None,
 ) -> None:
     """Generate from a bundle, and print the answer as it comes."""
     if prompt is None:
         prompt = _read_prompt(prompt_file, max_prompt_characters(Bundle(folder).manifest.shape.max_context))
     elif prompt_file is not None:
         raise LazyLLMError("give --prompt or --prompt-file, not both")
-    llm = LLM(folder, backend=backend, device=device, threads=threads)
+    if explain:
+        require_replaceable("--explain", explain, PAGE_MARK)
+    llm = (InspectedLLM if explain else LLM)(folder, backend=backend, device=device, threads=threads)
     request = [{"role": "user", "content": prompt}] if chat else prompt
     for chunk in llm.stream(
         request, max_new_tokens, policy, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
@@ -49,6 +65,8 @@ def run_prompt(
             print(chunk.text, end="\n" if chunk.completion else "", flush=True)
         elif chunk.completion:
             print(json.dumps(asdict(chunk.completion)), flush=True)
+        if chunk.completion and explain and isinstance(llm, InspectedLLM):
+            write_explanation(explain, llm, chunk.completion)
 
 
 def _read_prompt(file: Path | None, max_characters: int) -> str:

@@ -1,0 +1,222 @@
+import json
+import shutil
+from dataclasses import replace
+from itertools import islice
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from lazyllm_runtime import LLM, Cut, LazyLLMError, Policy
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.inspection import InspectedLLM
+from lazyllm_runtime.policy_names import resolve_policy
+from lazyllm_tools import export_command
+from lazyllm_tools.calibrate_command import calibrate_bundle
+from lazyllm_tools.calibration import calibrator
+from lazyllm_tools.calibration.budget import Budget
+from lazyllm_tools.calibration.cases import ROUND, Case, Measure, probe_cases
+from lazyllm_tools.calibration.ladders import default_ladder, full_ladder, retrieval_ladder
+from lazyllm_tools.calibration.search import Limit, search
+from lazyllm_tools.calibration.survey import WINDOWS, Survey
+from tests.checkpoints import make_checkpoint, random_prompt
+from tests.commands import command
+
+LADDER = [Policy([Cut(0, keep)]) for keep in (0.1, 0.2, 0.3)]
+
+
+@pytest.fixture(autouse=True)
+def few_probes(monkeypatch):
+    monkeypatch.setattr(calibrator, "_SHORT_WAIT_S", 0)
+
+
+@pytest.fixture
+def folder(long_bundle, tmp_path):
+    return shutil.copytree(long_bundle, tmp_path / "engines")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def traffic(path, count=9, **fields):
+    text = "Crate {} holds lamps, rope and canvas for the north island. "
+    path.write_text("".join(json.dumps({"prompt": text.format(n) * 14} | fields) + "\n" for n in range(count)))
+    return path
+
+
+class Scripted(Case):
+    """Loses the given points on each rung of LADDER."""
+
+    def __init__(self, *losses, kind="a"):
+        self.losses, self.kind, self.runs = dict(zip(LADDER, losses, strict=True)), kind, 0
+
+    def measure(self, policy):
+        self.runs += 1
+        return Measure(80 - self.losses.get(policy, 0), 1 if policy.cuts else 3, 2 if policy.cuts else 4)
+
+
+def climb(fitting, held_out, margin=0):
+    return search("x", LADDER, fitting, held_out, Limit(2, margin, 0), Budget(1e6, lambda *_: None))
+
+
+def test_the_fastest_safe_rung_wins_and_is_reported_on_other_cases():
+    fitting = [Scripted(30, 1, 0) for _ in range(20)]
+    fit = climb(fitting, [Scripted(0, 2, 0) for _ in range(3)])
+    (row,) = fit.held_out
+    assert (fit.policy, fit.note) == (LADDER[1], "")
+    assert (row.prompts, row.dense_score, row.score, row.first_token_speedup, row.overall_speedup) == (3, 80, 78, 3, 2)
+    assert fitting[-1].runs == 2  # The hopeless rung was given up before it came to this one.
+
+
+def test_held_out_cases_can_turn_a_rung_down_and_the_report_says_so():
+    fit = climb([Scripted(0, 0, 0)] * 4, [Scripted(9, 0, 0)] * 3)
+    assert fit.policy == LADDER[1]
+    assert "turned down 1" in fit.note
+
+
+def test_gains_on_one_kind_do_not_hide_a_loss_on_another():
+    cases = [Scripted(-20, 0, 0), Scripted(10, 0, 0, kind="b")] * 3
+    assert climb(cases, cases).policy == LADDER[1]
+
+
+def test_a_margin_counts_noise_against_a_rung():
+    cases = [Scripted(20, 0, 0), Scripted(-18, 0, 0)] * 2
+    assert (climb(cases, cases).policy, climb(cases, cases, margin=1).policy) == (LADDER[0], LADDER[1])
+
+
+def test_with_no_safe_rung_it_stays_dense():
+    fit = climb([Scripted(9, 9, 3)] * 4, [Scripted(0, 0, 0)])
+    assert fit.policy == Policy()
+    assert "stays dense" in fit.note
+
+
+def surveyed(layers, finders, reader):
+    """A survey of made-up attention: `finders` look at the evidence, and the layer `reader` at the prompt's body."""
+    newest, window = np.ones((2, layers, 4, 400))
+    newest[..., 0] = 4000
+    newest[reader, :, 0] = 1
+    for (layer, head), strength in finders.items():
+        window[layer, head, 100:140] = strength
+    attention = {
+        width: dict(enumerate(each / each.sum(-1, keepdims=True)))
+        for width, each in zip(WINDOWS, (newest, window), strict=True)
+    }
+    survey, probe = Survey(), SimpleNamespace(answers_at_once=True)
+    survey.add(SimpleNamespace(kind="question", evidence=slice(100, 140), prompt=[0] * 400, probe=probe), attention)
+    return survey
+
+
+def test_the_survey_places_the_cuts():
+    survey = surveyed(24, {(2, 1): 3, (5, 0): 2, (9, 3): 8, (9, 2): 7, (20, 0): 50}, reader=15)
+    shape = SimpleNamespace(layers=24, heads=4)
+    assert survey.finding_heads() == {2: [1], 9: [3, 2]}
+    assert [cut.layer for cut in retrieval_ladder(survey, shape)[0].cuts] == [2, 9]
+    default = default_ladder(survey, shape)[0]
+    assert [cut.layer for cut in default.cuts] == [14, 16, 19]
+    assert (15, 0) in default.scorers[0].heads
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3, 6, 17, 80])
+def test_every_ladder_is_valid_for_any_model(layers):
+    shape = SimpleNamespace(layers=layers, heads=4)
+    for finders in {}, {(0, 0): 5}, {(layer, 1): 2 + layer for layer in range(layers)}:
+        for reader in layers // 2, layers - 1:
+            ladder = full_ladder(surveyed(layers, finders, reader), shape)
+            assert ladder
+            assert all(resolve_policy(policy, SimpleNamespace(shape=shape)).cuts for policy in ladder)
+
+
+def test_probes_fit_differ_and_know_where_their_answers_are(long_bundle):
+    llm = InspectedLLM(long_bundle)
+    cases = list(islice(probe_cases(llm, 1024), 3 * len(ROUND)))
+    assert len({tuple(case.prompt) for case in cases}) == len(cases)
+    assert all(500 < len(case.prompt) <= 1024 for case in cases)
+    found = [case for case in cases if case.probe.evidence]
+    assert {case.kind for case in found} == {"question", "lookup"}
+    for case in found:
+        assert llm.encoder.tokenizer.decode(case.prompt[case.evidence]) == case.probe.evidence
+        assert case.probe.answer.strip() in case.probe.evidence
+
+
+def test_a_model_that_answers_nothing_stays_dense(folder, capsys, caplog):
+    calibrate_bundle(folder)
+    assert "too few probes" in capsys.readouterr().out
+    llm = LLM(folder)
+    assert [llm.generate(random_prompt(900), 1, name).stats.prompt_computed for name in (None, "retrieval")] == [1, 1]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(("max_loss", "prunes"), [(100, True), (0, False)])
+def test_fitting_to_the_users_prompts(folder, tmp_path, max_loss, prunes):
+    calibrate_bundle(folder, traffic(tmp_path / "mine.jsonl"), max_loss)
+    manifest = Bundle(folder).manifest
+    assert list(manifest.policies) == ["custom"]
+    assert bool(manifest.policies["custom"].measured["held_out"]) == prunes
+    assert (LLM(folder).generate(random_prompt(900), 1, "custom").stats.prompt_computed < 0.5) == prunes
+
+
+def test_answers_are_used_where_given_and_other_policies_stay(folder, tmp_path):
+    path = traffic(tmp_path / "mine.jsonl", answers=["never said"])
+    calibrate_bundle(folder, path, 0, "first")
+    calibrate_bundle(folder, path, 0, "default")
+    assert list(Bundle(folder).manifest.policies) == ["first", "default"]
+    assert (
+        LLM(folder).generate(random_prompt(900), 1).stats.prompt_computed < 0.5
+    )  # Nothing was right, so none is lost.
+
+
+@pytest.mark.parametrize("interrupted", ["lazyllm_tools.calibration.survey.Survey.add", "os.fsync"])
+def test_an_interrupted_calibration_leaves_the_bundle_as_it_was(folder, monkeypatch, interrupted):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = contents(folder)
+    monkeypatch.setattr(interrupted, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        calibrate_bundle(folder)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"time_budget": 0}, r"--time-budget \d+"),
+        ({"time_budget": float("nan")}, "--time-budget"),
+        ({"max_loss": 1}, "with --prompts"),
+        ({"prompts": 8}, "at least 9.*there are 8"),
+        ({"prompts": 9, "name": "dense"}, "--name"),
+    ],
+)
+def test_refusals_leave_the_bundle_as_it_was(folder, tmp_path, options, cause):
+    before = contents(folder)
+    if "prompts" in options:
+        options = options | {"prompts": traffic(tmp_path / "mine.jsonl", options["prompts"])}
+    with pytest.raises(LazyLLMError, match=cause):
+        calibrate_bundle(folder, **options)
+    assert contents(folder) == before
+
+
+def test_export_calibrates_and_a_new_export_drops_the_old_policies(checkpoint, tmp_path):
+    out = tmp_path / "engines"
+    status, printed, notes = command("lazyllm-export", "--model", checkpoint, "--out", out, "--target", "onnxruntime")
+    assert (status, printed) == (0, "")
+    assert "too short for pruning" in notes
+    assert list(Bundle(out).manifest.policies) == ["default", "retrieval"]
+    export_command.export_bundle(str(checkpoint), str(out), "onnxruntime", no_calibrate=True, force=True)
+    assert not Bundle(out).manifest.policies
+
+
+def test_export_skips_a_model_too_big_to_calibrate_without_loading_it(tmp_path, monkeypatch, capsys):
+    estimate = calibrator.cpu_prefill_seconds
+
+    def as_if_huge(manifest, tokens):
+        files = {role: replace(file, size=file.size * 10**6) for role, file in manifest.files.items()}
+        return estimate(replace(manifest, files=files), tokens)
+
+    monkeypatch.setattr(calibrator, "cpu_prefill_seconds", as_if_huge)
+    monkeypatch.setattr(InspectedLLM, "__init__", None)
+    checkpoint, out = make_checkpoint(tmp_path / "checkpoint", max_position_embeddings=1100), tmp_path / "my engines"
+    export_command.export_bundle(str(checkpoint), str(out), "onnxruntime")
+    assert f"lazyllm-calibrate '{out}' --time-budget " in capsys.readouterr().err
+    assert not Bundle(out).manifest.policies

@@ -1,0 +1,1 @@
+"""Fit pruning policies to a model. See docs/calibration.md."""

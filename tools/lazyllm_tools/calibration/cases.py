@@ -1,0 +1,156 @@
+"""A case is one prompt on which a policy can be scored and timed: a probe, or one of the user's records."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, cycle
+from time import perf_counter
+
+import numpy as np
+
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.inspection import InspectedLLM, Logits
+from lazyllm_runtime.policy import Policy
+from lazyllm_runtime.prompts import PromptTooLongError
+from lazyllm_runtime.text_stream import token_texts
+from lazyllm_tools.calibration import probes
+from lazyllm_tools.evaluation.metrics import opening_line, rouge_l
+from lazyllm_tools.evaluation.records import Record
+
+PROBE_TOKENS = 1024
+ANSWER_TOKENS = 20
+ROUND = (probes.question, probes.labelling) * 2 + (probes.question, probes.lookup, probes.writing)
+
+
+@dataclass(frozen=True)
+class Measure:
+    score: float
+    """From 0 to 100."""
+    ttft_s: float
+    total_s: float
+
+
+class Case:
+    kind: str
+    prompt: list[int]
+
+    @cached_property
+    def dense(self) -> Measure:
+        return self.measure(Policy())
+
+    @property
+    def telling(self) -> bool:
+        """Whether a policy's score on this case means anything."""
+        return True
+
+    def measure(self, policy: Policy) -> Measure:
+        raise NotImplementedError
+
+
+class ProbeCase(Case):
+    """Scored by the chance that sampling gives the answer, which moves with harm too small to flip it.
+
+    A probe with no one answer is scored by the mean chance of the dense model's own tokens.
+    """
+
+    def __init__(self, llm: InspectedLLM, probe: probes.Probe, prompt: list[int], reply: list[int]) -> None:
+        self.kind, self.prompt, self.probe = probe.kind, prompt, probe
+        self._llm, self._reply = llm, reply
+        self._counted = slice(None)
+
+    @cached_property
+    def evidence(self) -> slice | None:
+        return self._find(self.probe.evidence, self.prompt)
+
+    @cached_property
+    def dense(self) -> Measure:
+        """Unless the answer comes at once, the dense model leads up to it in its own words, which are then forced."""
+        if self.probe.answers_at_once:
+            return self.measure(Policy())
+        started, times, chances = perf_counter(), [], []
+        for logits in self._llm.logits_along(self.prompt, self._reply, Policy(), ANSWER_TOKENS):
+            self._reply.append(int(logits.argmax()))
+            times.append(perf_counter() - started)
+            chances.append(_chance(logits, self._reply[-1]))
+            if span := self._find(self.probe.answer, self._reply):
+                self._counted = span
+            if span or self._reply[-1] in self._llm.manifest.end_token_ids:
+                break
+        missed = self.probe.answer is not None and not span
+        return Measure(0.0 if missed else self._score(chances), times[0], times[-1])
+
+    def measure(self, policy: Policy) -> Measure:
+        started, times, chances = perf_counter(), [], []
+        steps = self._llm.logits_along(self.prompt, self._reply, policy, len(self._reply))
+        for token, logits in zip(self._reply, steps, strict=True):
+            times.append(perf_counter() - started)
+            chances.append(_chance(logits, token))
+        return Measure(self._score(chances), times[0], times[-1])
+
+    @property
+    def telling(self) -> bool:
+        """False if the dense model never came to the answer, which leaves nothing to lose."""
+        return self.dense.score > 0
+
+    def _score(self, chances: list[float]) -> float:
+        return 100 * float(np.mean(chances) if self.probe.answer is None else np.prod(chances[self._counted]))
+
+    def _find(self, text: str | None, token_ids: list[int]) -> slice | None:
+        pieces = token_texts(self._llm.encoder.tokenizer, token_ids)
+        start, ends = "".join(pieces).find(text) if text else -1, np.cumsum([len(piece) for piece in pieces])
+        if not text or start < 0:
+            return None
+        return slice(int(np.searchsorted(ends, start, "right")), int(np.searchsorted(ends, start + len(text))) + 1)
+
+
+class RecordCase(Case):
+    """Scored by the task's metric, or with no answers by likeness to the dense model's output, which runs first."""
+
+    def __init__(self, llm: InspectedLLM, record: Record) -> None:
+        self.kind, self.prompt = record.dataset, record.prompt.tolist()
+        self._llm, self._record = llm, record
+        self._dense_text = ""
+
+    def measure(self, policy: Policy) -> Measure:
+        completion = self._llm.generate(self.prompt, self._record.task.max_new_tokens, policy)
+        text, record = completion.text, self._record
+        if record.task.first_line_only or record.task.metric == "first_line":
+            text = opening_line(text)
+        if not policy.cuts:
+            self._dense_text = text
+        likeness = 1.0 if text == self._dense_text else rouge_l(text, self._dense_text)
+        score = record.score(text) if record.answers else 100 * likeness
+        return Measure(score, completion.stats.ttft_s, completion.stats.total_s)
+
+
+def probe_cases(llm: InspectedLLM, tokens: int) -> Iterator[ProbeCase]:
+    """Round after round, always the same ones, each as near to `tokens` long as fits."""
+    for seed, make in zip(count(), cycle(ROUND)):
+        size = 5 * tokens
+        while not (case := _case_within(llm, make(random.Random(seed), size), tokens)):
+            size = size * 19 // 20
+            if not size:
+                raise LazyLLMError(f"no probe fits in {tokens} tokens with this tokenizer and chat template")
+        yield case
+
+
+def _case_within(llm: InspectedLLM, probe: probes.Probe, tokens: int) -> ProbeCase | None:
+    encode = llm.encoder.encode
+    try:
+        if probe.reply_start is None:
+            prompt = encode(probe.text)
+        elif llm.encoder.has_chat_template:
+            prompt = encode([{"role": "user", "content": probe.text}], probe.reply_start)
+        else:
+            prompt = encode(f"{probe.text}\nAnswer:")
+        # Tokenised together, as the model would write it there.
+        reply = encode(f"{probe.text}{probe.answer}")[len(prompt) :] if probe.answers_at_once else []
+    except PromptTooLongError:
+        return None
+    return ProbeCase(llm, probe, prompt, reply) if len(prompt) <= tokens else None
+
+
+def _chance(logits: Logits, token: int) -> float:
+    weights = np.exp(logits.astype(np.float64) - logits.max())
+    return float(weights[token] / weights.sum())

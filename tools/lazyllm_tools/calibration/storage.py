@@ -1,0 +1,30 @@
+"""Put fitted policies in a bundle. They live in its manifest, so one rename stores them all or none."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+
+from lazyllm_runtime.bundle import MANIFEST_NAME, Bundle, StoredPolicy
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.policy import policy_to_json
+from lazyllm_runtime.text_files import replace_text
+from lazyllm_tools.calibration.search import Fit
+
+
+def require_writable(bundle: Bundle) -> None:
+    if not os.access(bundle.folder, os.W_OK):
+        raise LazyLLMError(f"{bundle.folder} is read-only, so policies cannot be stored in it")
+
+
+def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str) -> None:
+    current = Bundle(bundle.folder).manifest  # Another calibration may have stored a policy meanwhile.
+    if current.files != bundle.manifest.files:
+        raise LazyLLMError(f"the bundle in {bundle.folder} was replaced during calibration; run it again")
+    stored = {
+        name: StoredPolicy(
+            policy_to_json(fit.policy),
+            {"fitted_to": fitted_to, "held_out": [asdict(row) for row in fit.held_out], "note": fit.note},
+        )
+        for name, fit in fits.items()
+    }
+    replace_text(bundle.folder / MANIFEST_NAME, replace(current, policies=current.policies | stored).to_json())

@@ -1,0 +1,75 @@
+"""lazyllm-eval"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from lazyllm_runtime import LLM
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.errors import needing_extra
+from lazyllm_tools.command_line import (
+    BackendOption,
+    BundleArgument,
+    DeviceOption,
+    TasksOption,
+    ThreadsOption,
+    print_table,
+    progress_bar,
+    run_command,
+)
+from lazyllm_tools.evaluation.comparison import compare
+from lazyllm_tools.evaluation.contenders import choose_contenders
+from lazyllm_tools.evaluation.journal import Journal
+from lazyllm_tools.evaluation.records import read_data
+from lazyllm_tools.evaluation.report import ReportFiles, table, write_report
+from lazyllm_tools.evaluation.summary import summarise
+
+
+def evaluate_bundle(
+    folder: BundleArgument,
+    data: Annotated[list[Path], Option(help="Records in LongBench's JSONL format. May be repeated.")],
+    policy: Annotated[
+        list[str] | None,
+        Option(
+            help="A policy to compare with dense: a name, a JSON file, JSON text, or a baseline such as random:0.5 or "
+            "static:0.5. May be repeated. Default: the bundle's own."
+        ),
+    ] = None,
+    tasks: TasksOption = None,
+    limit: Annotated[int | None, Option(min=1, help="Use only the first records of each data set.")] = None,
+    out: Annotated[Path, Option(help="The report. The plot and the journal go beside it.")] = Path("eval.json"),
+    backend: BackendOption = None,
+    device: DeviceOption = None,
+    threads: ThreadsOption = None,
+) -> None:
+    """Compare policies' answers and times on the same records. Run it again to resume."""
+    with needing_extra("tools"):
+        from lazyllm_tools.evaluation.plot import plot
+
+    bundle = Bundle(folder)
+    manifest = bundle.manifest
+    contenders = choose_contenders(policy or [], manifest)
+    loaded = read_data(bundle, list(dict.fromkeys(data)), tasks, limit, need_answers=True)
+    files = ReportFiles(out)
+    llm = LLM(folder, backend=backend, device=device, threads=threads)
+    setup = {
+        "model": manifest.source,
+        "dtype": manifest.dtype,
+        "backend": backend or manifest.target,
+        "device": device,
+        "threads": threads,
+    }
+    with progress_bar() as progress:
+        journal = Journal(files.journal)
+        outcomes = compare(llm, loaded.records, contenders, journal, repr((setup, manifest.files)), progress)
+    rows = summarise(loaded, outcomes, [each.name for each in contenders])
+    write_report(files.report, setup, contenders, loaded, outcomes, rows)
+    plot(rows, files.plot)
+    print_table(table(rows))
+    print(f"Wrote {files.report} and {files.plot}", file=sys.stderr)
+
+
+def main() -> None:
+    run_command(evaluate_bundle)

@@ -1,0 +1,1 @@
+"""Compare policies on the same records. See docs/evaluation.md."""

@@ -1,0 +1,90 @@
+"""How well an output matches one reference answer, from 0 to 1."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
+
+Metric = Callable[[str, str, Sequence[str]], float]
+"""Takes the output, the answer and the record's classes."""
+
+_HAN = "\u3400-\u9fff"
+_PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}\u3001-\u303f\uff01-\uff0f\uff1a-\uff20]")
+
+
+def qa_f1(output: str, answer: str, classes: Sequence[str] = ()) -> float:
+    said, wanted = _plain_words(output), _plain_words(answer)
+    return _f1((Counter(said) & Counter(wanted)).total(), len(said), len(wanted))
+
+
+def answer_recall(output: str, answer: str, classes: Sequence[str] = ()) -> float:
+    said, wanted = set(_plain_words(output)), _plain_words(answer)
+    return sum(word in said for word in wanted) / max(1, len(wanted))
+
+
+def rouge_l(output: str, answer: str, classes: Sequence[str] = ()) -> float:
+    said, wanted = (re.findall(rf"[{_HAN}]|[^\W_{_HAN}]+", text.lower()) for text in (output, answer))
+    return _f1(_longest_common_subsequence(said, wanted), len(said), len(wanted))
+
+
+def contains(output: str, answer: str, classes: Sequence[str] = ()) -> float:
+    return float(answer in output)
+
+
+def first_line(output: str, answer: str, classes: Sequence[str] = ()) -> float:
+    return float(opening_line(output).strip() == answer)
+
+
+def classification(output: str, answer: str, classes: Sequence[str]) -> float:
+    """Naming several classes shares the point. One that is only part of the answer's name does not count."""
+    named = {name for name in classes if name in output and (name == answer or name not in answer)}
+    return 1 / len(named) if answer in named else 0.0
+
+
+def number_share(output: str, answer: str, classes: Sequence[str] = ()) -> float:
+    """The share of the output's numbers that are the answer's: a count, or the 7 of "Paragraph 7"."""
+    said, wanted = re.findall(r"\d+", output), re.findall(r"\d+", answer)[:1]
+    return sum(number in wanted for number in said) / max(1, len(said))
+
+
+def code_similarity(output: str, answer: str, classes: Sequence[str] = ()) -> float:
+    code = (line for line in output.lstrip("\n").split("\n") if not re.search("`|#|//", line))
+    return round(SequenceMatcher(None, next(code, ""), answer).ratio(), 2)
+
+
+METRICS: dict[str, Metric] = {
+    "answer_recall": answer_recall,
+    "classification": classification,
+    "code_sim": code_similarity,
+    "contains": contains,
+    "count": number_share,
+    "first_line": first_line,
+    "qa_f1": qa_f1,
+    "retrieval": number_share,
+    "rouge_l": rouge_l,
+}
+
+
+def opening_line(output: str) -> str:
+    return output.lstrip().partition("\n")[0]
+
+
+def _plain_words(text: str) -> list[str]:
+    """Lower case, with no punctuation or articles. A Chinese character is a word."""
+    bare = re.sub(r"\b(?:an?|the)\b", " ", _PUNCTUATION.sub("", text.lower()))
+    return re.findall(rf"[{_HAN}]|[^\s{_HAN}]+", bare)
+
+
+def _f1(shared: int, said: int, wanted: int) -> float:
+    return 2 * shared / (said + wanted) if shared else 0.0
+
+
+def _longest_common_subsequence(left: Sequence[str], right: Sequence[str]) -> int:
+    lengths = [0] * (len(right) + 1)
+    for word in left:
+        diagonal = 0
+        for index, other in enumerate(right, 1):
+            best = diagonal + 1 if word == other else max(lengths[index], lengths[index - 1])
+            diagonal, lengths[index] = lengths[index], best
+    return lengths[-1]

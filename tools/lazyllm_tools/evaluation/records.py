@@ -1,0 +1,144 @@
+"""Read JSONL records, and turn them into token ids that fit the model."""
+
+import logging
+import reprlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.cache_index import Indices
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.prompts import PromptEncoder, PromptTooLongError
+from lazyllm_runtime.text_files import read_json_lines
+from lazyllm_tools.evaluation.metrics import METRICS, opening_line
+from lazyllm_tools.evaluation.tasks import TASKS_NAME, Task, load_tasks
+
+logger = logging.getLogger("lazyllm_tools")
+
+
+@dataclass(frozen=True)
+class Record:
+    where: str
+    """The file and line."""
+    dataset: str
+    task: Task
+    prompt: Indices
+    answers: list[str]
+    classes: list[str]
+
+    def score(self, output: str) -> float:
+        """From 0 to 100, against the answer that suits it best."""
+        metric, said = METRICS[self.task.metric], opening_line(output) if self.task.first_line_only else output
+        return 100 * max(metric(said, answer, self.classes) for answer in self.answers)
+
+
+@dataclass
+class Data:
+    records: list[Record] = field(default_factory=list)
+    too_long: dict[str, list[str]] = field(default_factory=dict)
+    """By data set, where the records are whose prompt and answer would not fit in the context."""
+
+
+def read_data(
+    bundle: Bundle, paths: Sequence[Path], tasks_file: Path | None, limit: int | None, need_answers: bool
+) -> Data:
+    """Every line is checked, so that a bad one stops the run before it starts. `limit` counts each set's records."""
+    encoder, context, data = PromptEncoder(bundle), bundle.manifest.shape.max_context, Data()
+    seen: Counter[str] = Counter()
+    for path in paths:
+        tasks, before = load_tasks(path, tasks_file), seen.total()
+        for where, fields in read_json_lines(path):
+            try:
+                dataset = _dataset(fields, path)
+                seen[dataset] += 1
+                if dataset not in tasks:
+                    tasks[dataset] = _task_for_unknown(dataset, fields, tasks_file, need_answers)
+                task = tasks[dataset]
+                answers, classes = _answers(fields, task, need_answers)
+                prompt = _prompt(fields, task, encoder.has_chat_template)
+                if limit is not None and seen[dataset] > limit:
+                    continue
+                token_ids = np.array(encoder.encode(prompt, task.reply_prefix))
+                if len(token_ids) + task.max_new_tokens > context:
+                    raise PromptTooLongError
+                data.records.append(Record(where, dataset, task, token_ids, answers, classes))
+            except PromptTooLongError:
+                data.too_long.setdefault(dataset, []).append(where)
+            except LazyLLMError as error:
+                raise LazyLLMError(f"{where}: {error}") from None
+        if seen.total() == before:
+            raise LazyLLMError(f"{path} holds no records")
+    _report_too_long(data, context)
+    return data
+
+
+def _report_too_long(data: Data, context: int) -> None:
+    room = f"too long, with room for the answer, for this bundle's context of {context} tokens"
+    if not data.records:
+        raise LazyLLMError(f"every record ({sum(map(len, data.too_long.values()))}) is {room}")
+    for dataset, places in data.too_long.items():
+        logger.warning("%s: left out %d %s; the first is %s", dataset, len(places), room, places[0])
+
+
+def _dataset(fields: object, path: Path) -> str:
+    if not isinstance(fields, dict):
+        raise LazyLLMError(f"a record is an object, not {reprlib.repr(fields)}")
+    return _text(fields, "dataset") or path.name.partition(".")[0] or path.name
+
+
+def _task_for_unknown(dataset: str, fields: Mapping[str, Any], tasks_file: Path | None, need_answers: bool) -> Task:
+    if tasks_file is not None:
+        raise LazyLLMError(f"{tasks_file} does not describe the data set {reprlib.repr(dataset)}")
+    task = Task()
+    if need_answers or "context" in fields:
+        logger.warning(
+            "no %s describes %r, so it is scored by %s on up to %d new tokens",
+            *(TASKS_NAME, dataset, task.metric, task.max_new_tokens),
+        )
+    return task
+
+
+def _prompt(fields: Mapping[str, Any], task: Task, can_chat: bool) -> Any:
+    forms = [name for name in ("context", "prompt", "messages") if fields.get(name) is not None]
+    if len(forms) != 1:
+        raise LazyLLMError("a record needs exactly one of 'context' (with 'input'), 'prompt' and 'messages'")
+    if forms == ["messages"]:
+        if not isinstance(fields["messages"], list) or not all(isinstance(item, dict) for item in fields["messages"]):
+            raise LazyLLMError("'messages' must be a list of objects")
+        return fields["messages"]
+    if forms == ["prompt"]:
+        text, chat = _text(fields, "prompt"), task.chat
+    elif "{input}" in task.template and "input" not in fields:
+        raise LazyLLMError("the record lacks the field 'input'")
+    else:
+        text = task.fill(_text(fields, "context"), _text(fields, "input"))
+        chat = can_chat if task.chat is None else task.chat
+    return [{"role": "user", "content": text}] if chat else text
+
+
+def _answers(fields: Mapping[str, Any], task: Task, needed: bool) -> tuple[list[str], list[str]]:
+    answers, classes = _texts(fields, "answers"), _texts(fields, "all_classes")
+    if needed and not answers:
+        raise LazyLLMError("the record has no 'answers'")
+    if answers and task.metric == "classification" and not classes:
+        raise LazyLLMError("the classification metric needs the record's 'all_classes'")
+    return answers, classes
+
+
+def _text(fields: Mapping[str, Any], name: str) -> str:
+    value = fields.get(name)
+    if not isinstance(value, str | None):
+        raise LazyLLMError(f"{name!r} must be text, not {reprlib.repr(value)}")
+    return value or ""
+
+
+def _texts(fields: Mapping[str, Any], name: str) -> list[str]:
+    value = fields.get(name)
+    if value is not None and not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+        raise LazyLLMError(f"{name!r} must be a list of strings, not {reprlib.repr(value)}")
+    return value or []

@@ -1,0 +1,89 @@
+"""The evaluation's three files, and its table."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.policy import policy_to_json
+from lazyllm_runtime.policy_names import DENSE
+from lazyllm_runtime.text_files import replace_text
+from lazyllm_tools.command_line import require_replaceable
+from lazyllm_tools.evaluation.contenders import Contender
+from lazyllm_tools.evaluation.journal import Outcomes
+from lazyllm_tools.evaluation.records import Data
+from lazyllm_tools.evaluation.summary import Row
+
+_FORMAT_NAME = "lazyllm-trt evaluation"
+
+
+@dataclass(frozen=True)
+class ReportFiles:
+    report: Path
+
+    def __post_init__(self) -> None:
+        if self.report.suffix != ".json":
+            raise LazyLLMError(f"--out must name a .json file, not {self.report}")
+        require_replaceable("--out", self.report, _FORMAT_NAME)
+        if os.path.lexists(self.plot) and not (self.report.exists() or self.journal.exists()):
+            raise LazyLLMError(f"the plot would replace {self.plot}; move it, or change --out")
+
+    @property
+    def plot(self) -> Path:
+        return self.report.with_suffix(".png")
+
+    @property
+    def journal(self) -> Path:
+        return self.report.with_suffix(".journal")
+
+
+def write_report(
+    path: Path,
+    setup: Mapping[str, Any],
+    contenders: Sequence[Contender],
+    data: Data,
+    outcomes: Sequence[Outcomes],
+    rows: Sequence[Row],
+) -> None:
+    report = {
+        "format": _FORMAT_NAME,
+        **setup,
+        "policies": {each.name: policy_to_json(each.policy) for each in contenders},
+        "tasks": {record.dataset: asdict(record.task) for record in data.records},
+        "results": [asdict(row) for row in rows],
+        "too_long": data.too_long,
+        "records": [
+            {
+                "where": record.where,
+                "dataset": record.dataset,
+                "prompt_tokens": len(record.prompt),
+                "outcomes": {name: {"score": record.score(each.text), **asdict(each)} for name, each in own.items()},
+            }
+            for record, own in zip(data.records, outcomes, strict=True)
+        ],
+    }
+    replace_text(path, json.dumps(report, indent=1) + "\n")
+
+
+def difference_text(difference: float, interval: tuple[float, float] | None) -> str:
+    return f"{difference:+z.1f}" + (f" ({interval[0]:+z.1f} to {interval[1]:+z.1f})" if interval else "")
+
+
+def table(rows: Sequence[Row]) -> list[list[str]]:
+    cells = [["set", "records", "policy", "score", "against dense (95%)", "first token", "overall", "computed"]]
+    for row in rows:
+        if row.policy == DENSE:
+            records = f"{row.records}, and {row.too_long} too long" if row.too_long else str(row.records)
+            against = ["", f"{row.mean_ttft_s:.2f} s", f"{row.mean_total_s:.2f} s"]
+            cells.append([row.dataset, records, row.policy, f"{row.score:.1f}", *against, "100%"])
+        else:
+            against = [
+                difference_text(row.difference, row.interval),
+                f"{row.first_token_speedup:.2f}x",
+                f"{row.overall_speedup:.2f}x",
+            ]
+            cells.append(["", "", row.policy, f"{row.score:.1f}", *against, f"{row.prompt_computed:.0%}"])
+    return cells

@@ -1,0 +1,80 @@
+"""Scores with paired intervals, and speed-ups, for each data set and contender."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from lazyllm_runtime.policy_names import DENSE
+from lazyllm_tools.evaluation.journal import Outcomes
+from lazyllm_tools.evaluation.records import Data, Record
+
+_RESAMPLES = 4000
+
+
+@dataclass(frozen=True)
+class Row:
+    dataset: str
+    policy: str
+    metric: str
+    records: int
+    too_long: int
+    score: float
+    difference: float
+    """From dense, in points."""
+    interval: tuple[float, float] | None
+    """95%, of the difference. None for dense itself, and for a single record."""
+    first_token_speedup: float
+    overall_speedup: float
+    prefill_computed: float
+    prompt_computed: float
+    mean_ttft_s: float
+    mean_total_s: float
+    mean_new_tokens: float
+
+
+def summarise(data: Data, outcomes: Sequence[Outcomes], names: Sequence[str]) -> list[Row]:
+    by_dataset: dict[str, list[tuple[Record, Outcomes]]] = {}
+    for record, own in zip(data.records, outcomes, strict=True):
+        by_dataset.setdefault(record.dataset, []).append((record, own))
+    return [
+        _row(name, results, len(data.too_long.get(dataset, [])))
+        for dataset, results in by_dataset.items()
+        for name in names
+    ]
+
+
+def paired_interval(differences: Sequence[float]) -> tuple[float, float] | None:
+    """A percentile bootstrap over records. Scores are mostly all or nothing, so they are far from normal."""
+    if len(differences) < 2:
+        return None
+    generator, values = np.random.default_rng(0), np.array(differences)
+    low, high = np.percentile([generator.choice(values, len(values)).mean() for _ in range(_RESAMPLES)], [2.5, 97.5])
+    return float(low), float(high)
+
+
+def _row(name: str, results: Sequence[tuple[Record, Outcomes]], too_long: int) -> Row:
+    def mean(field: str, of: str = name) -> float:
+        return fmean(getattr(own[of], field) for _, own in results)
+
+    scores, dense_scores = ([record.score(own[each].text) for record, own in results] for each in (name, DENSE))
+    differences = [score - dense for score, dense in zip(scores, dense_scores, strict=True)]
+    first, _ = results[0]
+    return Row(
+        dataset=first.dataset,
+        policy=name,
+        metric=first.task.metric,
+        records=len(results),
+        too_long=too_long,
+        score=fmean(scores),
+        difference=fmean(differences),
+        interval=None if name == DENSE else paired_interval(differences),
+        first_token_speedup=mean("ttft_s", DENSE) / mean("ttft_s"),
+        overall_speedup=mean("total_s", DENSE) / mean("total_s"),
+        prefill_computed=mean("prefill_computed"),
+        prompt_computed=mean("prompt_computed"),
+        mean_ttft_s=mean("ttft_s"),
+        mean_total_s=mean("total_s"),
+        mean_new_tokens=mean("new_tokens"),
+    )
