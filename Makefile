@@ -15,6 +15,7 @@ engines/manifest.json: | $(INSTALLED)
 	$(BIN)/lazyllm-export --model smollm2-135m --out engines/
 
 demo: engines/manifest.json
+	grep -q '"retrieval"' engines/manifest.json || $(BIN)/lazyllm-calibrate engines/
 	$(BIN)/python samples/demo.py engines/
 
 test: $(INSTALLED)

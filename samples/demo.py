@@ -11,7 +11,7 @@ llm.generate(text[:2000], max_new_tokens=2, policy="dense")  # A warm-up, so tha
 
 print(text.splitlines()[-1])
 print("The log says:", next(sentence for sentence in text.replace("\n", ". ").split(". ") if "spare key" in sentence))
-for policy in "dense", "paper":
+for policy in "dense", "default", "retrieval":
     answer = llm.generate([{"role": "user", "content": text}], max_new_tokens=32, policy=policy)
     stats = answer.stats
     print(f"\n{policy}: {answer.text.strip()}")
