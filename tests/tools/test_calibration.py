@@ -113,7 +113,7 @@ def test_the_survey_places_the_cuts():
     assert survey.finding_heads() == {2: [1], 9: [3, 2]}
     assert [cut.layer for cut in retrieval_ladder(survey, shape)[0].cuts] == [2, 9]
     default = default_ladder(survey, shape)[0]
-    assert [cut.layer for cut in default.cuts] == [14, 16, 19]
+    assert [cut.layer for cut in default.cuts] == [16, 19]
     assert (15, 0) in default.scorers[0].heads
 
 

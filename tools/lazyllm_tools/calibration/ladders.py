@@ -37,13 +37,13 @@ def default_ladder(survey: Survey, shape: ModelShape) -> list[Policy]:
     """Cut hard only once the model has begun to read its answer, and revive what later tokens ask for."""
     main, step = survey.first_reading_layer() + 1, max(1, shape.layers // 8)
     schedules = [
-        {main - max(1, shape.layers // 10): 0.75, main: 0.3, main + step: 0.07},
+        {main: 0.3, main + step: 0.08},
         {main: 0.5, main + step: 0.15},
         {main + step: 0.3},
     ]
     heads, ladder = survey.finding_heads(), []
     for shares in schedules:
-        cuts = _cuts({layer: keep for layer, keep in shares.items() if 0 <= layer < shape.layers - 1})
+        cuts = _cuts({layer: keep for layer, keep in shares.items() if layer < shape.layers - 1})
         if cuts:
             layers = _reading_layers(survey, [cut.layer for cut in cuts], step)
             newest = Scorer(heads=[(layer, head) for layer in layers for head in range(shape.heads)])
