@@ -101,8 +101,7 @@ class Request:
             return candidates[:0]
         if self._as_published:
             scores = self._executor.importance(stretch.layers[-1], window=1)
-            best: Indices = candidates[self._executor.top_k(scores, stretch.slots.slot_of_token[candidates], count)]
-            return best
+            return candidates[self._executor.top_k(scores, stretch.slots.slot_of_token[candidates], count)]
         return self._ranked(candidates)[:count]
 
     def _kept_and_revived(self, stretch: Stretch, candidates: Indices, budget: int) -> Indices:
@@ -115,7 +114,7 @@ class Request:
         waiting = self._depth[candidates] == stretch.layers.stop
         if waiting[: -(-budget // _TOKENS_PER_TRIGGER)].any():
             waiting[np.flatnonzero(waiting)[:budget]] = False
-        return candidates[~waiting]
+        return candidates.compress(~waiting)
 
     def _ranked(self, candidates: Indices) -> Indices:
         return candidates[np.argsort(-self._scores.total()[candidates], kind="stable")]

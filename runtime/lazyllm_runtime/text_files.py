@@ -82,7 +82,11 @@ def parse_json(text: str, name: str, is_line: bool = False) -> Any:
     try:
         return json.loads(text, object_pairs_hook=refuse_repeats)
     except json.JSONDecodeError as error:
-        place = f"column {error.colno}" if is_line else f"line {error.lineno}, column {error.colno}"
+        place = (
+            f"column {error.colno}; JSONL has one whole object a line"
+            if is_line
+            else f"line {error.lineno}, column {error.colno}"
+        )
         raise LazyLLMError(f"{name} is not valid JSON: {error.msg.removesuffix(' at')} at {place}") from None
     except ValueError as error:
         raise LazyLLMError(f"{name} is not valid JSON: {error}") from None

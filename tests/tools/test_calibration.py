@@ -156,14 +156,14 @@ def test_fitting_to_the_users_prompts(folder, tmp_path, max_loss, prunes):
     assert (LLM(folder).generate(random_prompt(900), 1, "custom").stats.prompt_computed < 0.5) == prunes
 
 
-def test_answers_are_used_where_given_and_other_policies_stay(folder, tmp_path):
-    path = traffic(tmp_path / "mine.jsonl", answers=["never said"])
-    calibrate_bundle(folder, path, 0, "first")
-    calibrate_bundle(folder, path, 0, "default")
-    assert list(Bundle(folder).manifest.policies) == ["first", "default"]
-    assert (
-        LLM(folder).generate(random_prompt(900), 1).stats.prompt_computed < 0.5
-    )  # Nothing was right, so none is lost.
+def test_answers_that_dense_misses_justify_nothing_and_other_policies_stay(folder, tmp_path, capsys):
+    calibrate_bundle(folder, traffic(tmp_path / "labelled.jsonl", answers=["never said"]), 2, "first")
+    assert "scores 0.0 of 100" in capsys.readouterr().out
+    calibrate_bundle(folder, traffic(tmp_path / "mine.jsonl"), 100, "default")
+    llm = LLM(folder)
+    first, default = (llm.generate(random_prompt(900), 1, name).stats.prompt_computed for name in ("first", None))
+    assert first == 1
+    assert default < 0.5
 
 
 @pytest.mark.parametrize("interrupted", ["lazyllm_tools.calibration.survey.Survey.add", "os.fsync"])

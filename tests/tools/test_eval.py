@@ -73,6 +73,7 @@ def test_it_resumes_and_reuses_nothing_that_changed(bundle, tmp_path, monkeypatc
     evaluate_bundle(bundle, [data], out=out)
     assert len(runs) == 6 + 4
     first = out.read_text()
+    out.unlink()
     evaluate_bundle(bundle, [data], out=out)
     assert (len(runs), out.read_text()) == (10, first)
 
@@ -118,9 +119,10 @@ def test_longbench_sets_need_no_task_file(bundle, tmp_path):
         ({"dataset": "crates", "context": "c", "answers": ["a"]}, "lacks the field 'input'"),
         (record(1, answers="a"), "'answers' must be a list"),
         (record(1, answers=[]), "no 'answers'"),
+        (record(1, answers=["", " "]), "no 'answers'"),
         (record(1, dataset="trec"), "'all_classes'"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_line_is_named(bundle, tmp_path, line, cause):
     with pytest.raises(LazyLLMError, match=rf"data.jsonl, line 3\b.*{cause}"):

@@ -53,8 +53,10 @@ def calibrate_bundle(
     if prompts is None and (max_loss, name, tasks) != (None, None, None):
         raise LazyLLMError("--max-loss, --name and --tasks go with --prompts")
     name = "custom" if name is None else name
-    if name in _RESERVED_NAMES or not re.fullmatch(r"\w[\w-]{0,63}", name):
-        raise LazyLLMError(f"--name takes letters, digits, - and _, and cannot be {', '.join(_RESERVED_NAMES)}")
+    if name in _RESERVED_NAMES:
+        raise LazyLLMError(f"--name cannot be {name!r}, which is reserved")
+    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+        raise LazyLLMError("--name takes up to 64 letters, digits, - and _")
     max_loss = require_number("--max-loss", _DEFAULT_MAX_LOSS if max_loss is None else max_loss)
     bundle = Bundle(folder)
     require_writable(bundle)

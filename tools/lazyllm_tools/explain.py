@@ -13,7 +13,7 @@ from lazyllm_runtime.text_stream import token_texts
 PAGE_MARK = "lazyllm-trt explanation"
 
 
-def write_explanation(path: Path, llm: InspectedLLM, completion: Completion) -> None:
+def write_explanation(path: Path, llm: InspectedLLM, completion: Completion, policy: str) -> None:
     """`completion` is the latest that `llm` made."""
     layers, prefill_depths = llm.manifest.shape.layers, llm.prefill_depths.tolist()
     steps: list[dict[str, list[int]]] = [{"tokens": [], "depths": []}]
@@ -26,6 +26,7 @@ def write_explanation(path: Path, llm: InspectedLLM, completion: Completion) -> 
         mark=PAGE_MARK,
         model=llm.manifest.source,
         layers=layers,
+        policy=policy,
         stats=completion.stats,
         prefill_share=sum(prefill_depths) / (layers * len(prefill_depths)),
         # Evenly by rank: cuts that are a layer apart must still look different.

@@ -66,7 +66,7 @@ def run_prompt(
         elif chunk.completion:
             print(json.dumps(asdict(chunk.completion)), flush=True)
         if chunk.completion and explain and isinstance(llm, InspectedLLM):
-            write_explanation(explain, llm, chunk.completion)
+            write_explanation(explain, llm, chunk.completion, policy or "default")
 
 
 def _read_prompt(file: Path | None, max_characters: int) -> str:

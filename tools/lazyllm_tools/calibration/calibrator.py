@@ -87,11 +87,16 @@ class Calibrator:
             cases.append(RecordCase(llm, record))
             allowed_s -= cases[-1].dense.total_s
 
+        if (score := fmean(case.dense.score for case in cases)) < _LEAST_DENSE_SCORE:
+            advice = "too little to show what is safe, so it stays dense; check the task's template and metric"
+            return Fit(Policy(), note=f"the dense model scores {score:.1f} of 100 on these prompts, {advice}")
         longest = max(len(case.prompt) for case in cases)
         ladder = full_ladder(self._survey, self._shape)
         ladder = [policy for policy in ladder if longest > max(policy.min_keep, policy.min_prompt_tokens)]
         if not ladder:
-            return Fit(Policy(), note="the prompts are too short for pruning to pay, so it stays dense")
+            return Fit(
+                Policy(), note=f"at up to {longest} tokens, the prompts are too short to prune, so it stays dense"
+            )
         third = len(cases) // 3
         fit = search(name, ladder, cases[third:], cases[:third], Limit(max_loss, 1, 0), self._budget)
         if len(cases) < len(records):

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from lazyllm_tools.evaluation.report import FORMAT_NAME
 from lazyllm_tools.evaluation.summary import Row
 
 _COLUMNS = 3
@@ -32,7 +33,7 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         figure.legend(marks, names, loc="outside lower center", ncols=4, frameon=False)
         title = "Filled: first token. Hollow: overall. Bars: 95% interval of the difference from dense."
         figure.suptitle(title if shown == datasets else f"{title}\nThe first {len(shown)} sets.", fontsize="medium")
-        figure.savefig(path, dpi=110)
+        figure.savefig(path, dpi=110, metadata={"Software": FORMAT_NAME})
 
 
 def _panel(axes: Axes, rows: Sequence[Row]) -> None:
@@ -44,6 +45,8 @@ def _panel(axes: Axes, rows: Sequence[Row]) -> None:
         spread = [[max(0.0, row.difference - low)], [max(0.0, high - row.difference)]]
         axes.plot([row.overall_speedup, row.first_token_speedup], [row.score] * 2, "o:", color=colour, mfc="white")
         axes.errorbar(row.first_token_speedup, row.score, spread, fmt="o", color=colour, capsize=3)
+    low, high = axes.get_ylim()
+    axes.set_ylim(min(low, dense.score - 5), max(high, dense.score + 5))  # Or a tenth of a point would look large.
     axes.set(title=f"{_short(dense.dataset)} ({dense.records})", xlabel="speed-up over dense", ylabel=dense.metric)
 
 

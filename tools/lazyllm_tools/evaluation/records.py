@@ -87,7 +87,7 @@ def _report_too_long(data: Data, context: int) -> None:
 
 def _dataset(fields: object, path: Path) -> str:
     if not isinstance(fields, dict):
-        raise LazyLLMError(f"a record is an object, not {reprlib.repr(fields)}")
+        raise LazyLLMError(f"a record is an object on a line of its own, not {reprlib.repr(fields)}")
     return _text(fields, "dataset") or path.name.partition(".")[0] or path.name
 
 
@@ -122,9 +122,10 @@ def _prompt(fields: Mapping[str, Any], task: Task, can_chat: bool) -> Any:
 
 
 def _answers(fields: Mapping[str, Any], task: Task, needed: bool) -> tuple[list[str], list[str]]:
-    answers, classes = _texts(fields, "answers"), _texts(fields, "all_classes")
+    # Every output contains a blank answer.
+    answers, classes = ([text for text in _texts(fields, name) if text.strip()] for name in ("answers", "all_classes"))
     if needed and not answers:
-        raise LazyLLMError("the record has no 'answers'")
+        raise LazyLLMError("the record has no 'answers' that are not blank")
     if answers and task.metric == "classification" and not classes:
         raise LazyLLMError("the classification metric needs the record's 'all_classes'")
     return answers, classes

@@ -1,7 +1,6 @@
 """The evaluation's three files, and its table."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from lazyllm_tools.evaluation.journal import Outcomes
 from lazyllm_tools.evaluation.records import Data
 from lazyllm_tools.evaluation.summary import Row
 
-_FORMAT_NAME = "lazyllm-trt evaluation"
+FORMAT_NAME = "lazyllm-trt evaluation"
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,8 @@ class ReportFiles:
     def __post_init__(self) -> None:
         if self.report.suffix != ".json":
             raise LazyLLMError(f"--out must name a .json file, not {self.report}")
-        require_replaceable("--out", self.report, _FORMAT_NAME)
-        if os.path.lexists(self.plot) and not (self.report.exists() or self.journal.exists()):
-            raise LazyLLMError(f"the plot would replace {self.plot}; move it, or change --out")
+        for path in self.report, self.plot:
+            require_replaceable("--out", path, FORMAT_NAME)
 
     @property
     def plot(self) -> Path:
@@ -49,7 +47,7 @@ def write_report(
     rows: Sequence[Row],
 ) -> None:
     report = {
-        "format": _FORMAT_NAME,
+        "format": FORMAT_NAME,
         **setup,
         "policies": {each.name: policy_to_json(each.policy) for each in contenders},
         "tasks": {record.dataset: asdict(record.task) for record in data.records},
@@ -85,5 +83,10 @@ def table(rows: Sequence[Row]) -> list[list[str]]:
                 f"{row.first_token_speedup:.2f}x",
                 f"{row.overall_speedup:.2f}x",
             ]
-            cells.append(["", "", row.policy, f"{row.score:.1f}", *against, f"{row.prompt_computed:.0%}"])
+            cells.append(["", "", _short(row.policy), f"{row.score:.1f}", *against, f"{row.prompt_computed:.0%}"])
     return cells
+
+
+def _short(policy: str) -> str:
+    """JSON text or a long path would stretch every row."""
+    return policy if len(policy) <= 48 else f"{policy[:22]}...{policy[-23:]}"
