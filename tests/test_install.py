@@ -28,7 +28,7 @@ def test_the_base_install_runs_a_bundle_without_torch(llm, bundle, tmp_path):
     for requirement in next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}":
         run(*pip, "install", "--no-compile", requirement, cwd=tmp_path)
         installed = {package["name"] for package in json.loads(run(*pip, "list", "--format=json", cwd=tmp_path))}
-        assert not installed & {"torch", "transformers", "onnx"}
+        assert not installed & {"torch", "transformers"}
         printed = run(scripts / "lazyllm-run", bundle, "--chat", "--prompt", "Hello", "--json", cwd=tmp_path)
         assert json.loads(printed)["token_ids"] == llm.generate([{"role": "user", "content": "Hello"}]).token_ids
 

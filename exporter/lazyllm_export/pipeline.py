@@ -12,21 +12,25 @@ import torch
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.engines import build_engines, plan_build, runnable_package
 from lazyllm_export.lowering import attention_settings, lower_attention, tune
+from lazyllm_export.quantised_products import quantise_products
 from lazyllm_export.staging import Staging, check_destination, staged
 from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_layer
-from lazyllm_export.weights import copy_weights
+from lazyllm_export.weights import Weight, copy_weights
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
 from lazyllm_runtime.bundle import (
     DTYPES,
     FORMAT_VERSION,
+    QUANTISED_BITS,
     TARGETS,
     Manifest,
     ModelShape,
+    Quantisation,
     graph_names,
     layer_name,
     weights_role,
 )
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
+from lazyllm_runtime.quantisation import BLOCK
 from lazyllm_runtime.skeleton import Skeleton
 
 logger = logging.getLogger("lazyllm_export")
@@ -41,6 +45,7 @@ def export(
     *,
     target: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
     max_context: int | None = None,
     force: bool = False,
     progress: Progress | None = None,
@@ -63,11 +68,14 @@ def export(
         raise LazyLLMError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     if (target, dtype) == ("onnxruntime", "bfloat16"):
         raise LazyLLMError("ONNX Runtime cannot run bfloat16; use --dtype float32 or float16, or --target tensorrt")
+    bits = QUANTISED_BITS.get(str(quantize))
+    if quantize is not None and not bits:
+        raise LazyLLMError(f"quantize must be one of {', '.join(QUANTISED_BITS)}, not {quantize!r}")
     try:
         destination = Path(os.path.realpath(out))
         check_destination(destination, force)
         checkpoint = Checkpoint(model)
-        job = _Export(checkpoint, target, dtype, _context_length(checkpoint, max_context), progress)
+        job = _Export(checkpoint, target, dtype, bits, _context_length(checkpoint, max_context), progress)
         with staged(destination) as staging:
             staging.publish(job.write(staging))
     except OSError as error:
@@ -83,11 +91,18 @@ def _context_length(checkpoint: Checkpoint, asked: int | None) -> int:
 
 class _Export:
     def __init__(
-        self, checkpoint: Checkpoint, target: str, dtype: str, max_context: int, progress: Progress | None
+        self,
+        checkpoint: Checkpoint,
+        target: str,
+        dtype: str,
+        bits: int | None,
+        max_context: int,
+        progress: Progress | None,
     ) -> None:
         self._checkpoint = checkpoint
         self._target = target
         self._dtype = dtype
+        self._bits = bits
         self._max_context = max_context
         self._progress = progress
         self._steps_done = 0
@@ -122,6 +137,8 @@ class _Export:
             vocab_size=config.vocab_size,
             max_context=self._max_context,
         )
+        layer_parameters, outer_parameters = list(layer.weights), [*embedding.weights, *head.weights]
+        quantised, quantisation = self._quantise(layer, head)
         for traced in layer, embedding, head:
             tune(traced.model, self._target)
         lower_attention(layer.model, self._target, shape)
@@ -133,18 +150,13 @@ class _Export:
             ir.save(graph, staging.path(f"{name}.onnx"))
 
         self._report("Embedding and head")
-        tensors = self._copy([*embedding.weights, *head.weights], staging.path(weights_role("head")))
-        _save(embedding, tensors, staging.path("embedding.onnx"))
-        _save(head, tensors, staging.path("head.onnx"))
-
+        own_names = {name: name for name in outer_parameters}
+        self._write_graphs(staging, {"embedding": embedding, "head": head}, own_names, quantised)
         for index in range(shape.layers):
             self._report(f"Layer {index}")
-            own = {
-                name: name.replace(self._skeleton.layer_prefix(0), self._skeleton.layer_prefix(index))
-                for name in layer.weights
-            }
-            tensors = self._copy(list(own.values()), staging.path(weights_role(layer_name(index))))
-            _save(layer, {name: tensors[own[name]] for name in own}, staging.path(f"{layer_name(index)}.onnx"))
+            prefixes = self._skeleton.layer_prefix(0), self._skeleton.layer_prefix(index)
+            own_names = {name: name.replace(*prefixes) for name in layer_parameters}
+            self._write_graphs(staging, {layer_name(index): layer}, own_names, quantised)
 
         if self._build:
             build_engines(staging, self._engine_names, shape, self._build, self._report)
@@ -162,15 +174,51 @@ class _Export:
             end_token_ids=end_token_ids,
             special_tokens=special_tokens,
             files=staging.files(),
+            quantisation=quantisation,
         )
 
     def _shape_of(self, parameter: str) -> tuple[int, ...]:
         return tuple(self._skeleton.model.get_parameter(parameter).shape)
 
-    def _copy(self, names: list[str], path: Path) -> dict[str, ir.ExternalTensor]:
-        shapes = {self._stored_names[name]: self._shape_of(name) for name in names}
-        tensors = copy_weights(self._checkpoint, shapes, getattr(torch, self._dtype), path)
-        return {name: tensors[self._stored_names[name]] for name in names}
+    def _quantise(self, *graphs: Traced) -> tuple[list[str], Quantisation | None]:
+        """Returns the parameters to store as integers. The embedding is a look-up, and is left as it is."""
+        if not self._bits:
+            return [], None
+        results = [quantise_products(traced, self._bits, self._target) for traced in graphs]
+        quantised, kept = ([name for result in results for name in result[side]] for side in (0, 1))
+        for name in kept:
+            logger.warning(
+                "%s stays in %s: only a linear layer's matrix with a multiple of %d columns is quantised, and it is %s",
+                name.replace(self._skeleton.layer_prefix(0), self._skeleton.layer_prefix(0).replace(".0.", ".*.")),
+                self._dtype,
+                BLOCK,
+                " x ".join(map(str, self._shape_of(name))),
+            )
+        return quantised, Quantisation(self._bits, kept)
+
+    def _write_graphs(
+        self, staging: Staging, graphs: Mapping[str, Traced], own_names: Mapping[str, str], quantised: list[str]
+    ) -> None:
+        """They share a weight file. `own_names` gives the parameter that takes the place of each traced one."""
+        weights, stored_as = {}, {}
+        for traced_name, name in own_names.items():
+            bits = self._bits if traced_name in quantised else None
+            # A quantised head no longer equals the embedding that it was tied to.
+            stored_as[traced_name] = stored = name if bits else self._stored_names[name]
+            weights[stored] = Weight(self._stored_names[name], self._shape_of(name), bits, self._target == "tensorrt")
+        path = staging.path(weights_role(next(iter(graphs))))
+        places = copy_weights(self._checkpoint, weights, getattr(torch, self._dtype), path)
+        for graph, traced in graphs.items():
+            for name, value in traced.weights.items():
+                whole, _, part = name.rpartition(".")
+                stored = stored_as.get(name) or f"{stored_as[whole]}.{part}"
+                assert value.dtype is not None and value.shape is not None
+                place = places[stored]
+                value.const_value = ir.ExternalTensor(
+                    path.name, place.start, len(place), value.dtype, shape=value.shape, name=stored
+                )
+                traced.model.graph.register_initializer(value)
+            staging.path(f"{graph}.onnx").write_bytes(ir.to_proto(traced.model).SerializeToString())
 
     def _write_text_files(self, staging: Staging) -> dict[str, str]:
         """Returns the special tokens by name."""
@@ -191,10 +239,3 @@ class _Export:
         if self._progress:
             self._progress(description, self._steps_done, self._steps)
         self._steps_done += 1
-
-
-def _save(traced: Traced, tensors: Mapping[str, ir.ExternalTensor], path: Path) -> None:
-    for name, value in traced.weights.items():
-        value.const_value = tensors[name]
-        traced.model.graph.register_initializer(value)
-    path.write_bytes(ir.to_proto(traced.model).SerializeToString())

@@ -6,6 +6,7 @@ import reprlib
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -21,6 +22,7 @@ FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 TARGETS = ("onnxruntime", "tensorrt")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
+QUANTISED_BITS = {"int8": 8, "int4": 4}
 SELECTION_GRAPHS = ("importance", "top_k", "merge")
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
@@ -57,6 +59,13 @@ class EngineBuild:
 
 
 @dataclass(frozen=True)
+class Quantisation:
+    bits: int
+    kept: list[str]
+    """The matrices whose shape or use kept them in floating point. Layer 0 stands for all."""
+
+
+@dataclass(frozen=True)
 class StoredPolicy:
     policy: dict[str, Any]
     """As in a policy file."""
@@ -81,6 +90,12 @@ class Manifest:
     """By role, such as "layer_00.onnx". The name on disk differs where that one was taken."""
     policies: dict[str, StoredPolicy] = field(default_factory=dict)
     """By name. Empty, or absent from the file, until the bundle is calibrated."""
+    quantisation: Quantisation | None = None
+
+    @property
+    def precision(self) -> str:
+        """Of the weights."""
+        return f"int{self.quantisation.bits}" if self.quantisation else self.dtype
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_NAME, **asdict(self)}, indent=1) + "\n"
@@ -123,6 +138,12 @@ class Bundle:
         if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, it is False for an overlong name
             raise self.damaged(f"{path.name} is missing")
         return path
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        """It holds all weight files, links followed. ONNX Runtime follows none, and the Hub's cache is all links."""
+        roles = [role for role in self.manifest.files if role.endswith(".safetensors")]
+        return Path(os.path.commonpath([self.path(role).resolve().parent for role in roles] or [self.folder]))
 
     def damaged(self, cause: str) -> LazyLLMError:
         return LazyLLMError(
@@ -197,6 +218,8 @@ def _check_values(manifest: Manifest) -> None:
     for name, size in asdict(manifest.shape).items():
         if not 0 < size <= 2**24:  # Positions are float32, which counts exactly up to here.
             raise ValueError(f"{name} is {size}")
+    if manifest.quantisation and manifest.precision not in QUANTISED_BITS:
+        raise ValueError(f"bits is {manifest.quantisation.bits}")
     # The package is imported by this name.
     if manifest.engines and (manifest.engines.package not in TENSORRT_PACKAGES or manifest.engines.chunk_rows < 1):
         raise ValueError(f"engines is {manifest.engines}")

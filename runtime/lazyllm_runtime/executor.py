@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.base import Array, Backend
-from lazyllm_runtime.bundle import Manifest, layer_name
+from lazyllm_runtime.bundle import Manifest
 from lazyllm_runtime.cache_index import HIDDEN, Batch, Indices
 
 _NO_TOKENS = np.empty(0, np.int64)
@@ -32,12 +32,12 @@ class Executor:
         self._embedding, self._head = backend.graph("embedding"), backend.graph("head")
         self._importance, self._top_k = backend.graph("importance"), backend.graph("top_k")
         self._merge = backend.graph("merge")
-        self._layers = [backend.graph(layer_name(index)) for index in range(shape.layers)]
+        self._stretch = backend.stretch(shape.layers)
 
         zeros, dtype, capacity, chunk = self._memory.zeros, manifest.dtype, shape.max_context, self.chunk_rows
         cache_shape = (1, shape.kv_heads, capacity, shape.head_size)
-        self._keys = [zeros(cache_shape, dtype) for _ in self._layers]
-        self._values = [zeros(cache_shape, dtype) for _ in self._layers]
+        self._keys, self._values = ([zeros(cache_shape, dtype) for _ in range(shape.layers)] for _ in range(2))
+        self._caches = list(zip(self._keys, self._values, strict=True))
         self._aux = zeros((capacity, shape.hidden_size), dtype)
         # Layers read one of the two and write the other.
         self._working = [zeros((working_rows(chunk), shape.hidden_size), dtype) for _ in range(2)]
@@ -129,27 +129,18 @@ class Executor:
 
     def _call_layers(self, layers: range, side: int, count: int, filled: int, masked: bool) -> None:
         """Reads only buffers and these arguments, so that a back end may record and replay it."""
-        rows, every_row, hidden = self._rows[:count], self._every_row[:count], [each[:count] for each in self._working]
-        shared = {
-            "positions": self._positions[:count],
-            "first_slot": self._first_slot,
-            "key_positions": self._key_positions[:filled],
-            "masked": np.array([masked]),
-            "queries": self._queries[:count],
-        }
-        for layer in layers:
-            keys, values = self._keys[layer], self._values[layer]
-            self._layers[layer](
-                states=self._working[side],
-                rows=rows,
-                hidden=hidden[1 - side],
-                key_cache=keys,
-                value_cache=values,
-                key_cache_out=keys,
-                value_cache_out=values,
-                **shared,
-            )
-            side, rows = 1 - side, every_row
+        self._stretch(
+            layers,
+            (self._working[side], self._working[1 - side]),
+            self._rows[:count],
+            self._every_row[:count],
+            self._caches,
+            positions=self._positions[:count],
+            first_slot=self._first_slot,
+            key_positions=self._key_positions[:filled],
+            masked=np.array([masked]),
+            queries=self._queries[:count],
+        )
 
     def _bring_in_flight(self, tokens: Indices) -> Indices:
         """Park the other tokens in the Aux Cache, fetch those of `tokens` that wait there, and return their rows."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.quantisation import CODES, SCALES, ZERO_POINTS, dequantise
 from lazyllm_runtime.text_files import read_json
 
 
@@ -22,6 +23,14 @@ def stored_config(bundle: Bundle) -> PreTrainedConfig:
 
 
 def stored_weights(bundle: Bundle) -> Iterator[tuple[str, Tensor]]:
+    """A quantised one is turned back into floating point."""
     for role in bundle.manifest.files:
         if role.endswith(".safetensors"):
-            yield from load_file(bundle.path(role)).items()
+            quantised: dict[str, dict[str, Tensor]] = {}
+            for stored, tensor in load_file(bundle.path(role)).items():
+                name, _, part = stored.rpartition(".")
+                if bundle.manifest.quantisation and part in (CODES, SCALES, ZERO_POINTS):
+                    quantised.setdefault(name, {})[part] = tensor
+                else:
+                    yield stored, tensor
+            yield from ((name, dequantise(parts)) for name, parts in quantised.items())

@@ -87,7 +87,9 @@ class Diff:
         self._stages = [*stage_names(self._shape.layers), "head", "whole model"]
         self._model_name = model
         with explaining_memory_errors(self._shape.max_context):
-            self._runner = BundleRunner(open_backend(bundle, backend, device, None), bundle, self._steps)
+            self._runner = BundleRunner(
+                open_backend(bundle, backend, device, None, as_stored=True), bundle, self._steps
+            )
 
     def compare(self, prompt: str | None, policy: PolicyLike) -> Report:
         prompt_ids, pruned = self._encode(prompt), resolve_policy(policy, self._bundle.manifest)

@@ -57,6 +57,7 @@ def evaluate_bundle(
     setup = {
         "model": manifest.source,
         "dtype": manifest.dtype,
+        "precision": manifest.precision,
         "backend": backend or manifest.target,
         "device": device,
         "threads": threads,

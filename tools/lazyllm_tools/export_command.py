@@ -23,6 +23,9 @@ def export_bundle(
     dtype: Annotated[
         str | None, Option(help="float32, float16 or bfloat16. Default: float16 for tensorrt, else float32.")
     ] = None,
+    quantize: Annotated[
+        str | None, Option(help="int8 or int4: smaller and faster weights, at a cost in accuracy. Default: neither.")
+    ] = None,
     max_context: Annotated[
         int | None, Option(help="Tokens that the caches hold, prompt and answer together. Default: the model's limit.")
     ] = None,
@@ -36,7 +39,16 @@ def export_bundle(
         from lazyllm_export import export
 
     with progress_bar() as progress:
-        export(model, out, target=target, dtype=dtype, max_context=max_context, force=force, progress=progress)
+        export(
+            model,
+            out,
+            target=target,
+            dtype=dtype,
+            quantize=quantize,
+            max_context=max_context,
+            force=force,
+            progress=progress,
+        )
     print(f"Exported {model} to {out}", file=sys.stderr)
     if not no_calibrate:
         _calibrate(out)

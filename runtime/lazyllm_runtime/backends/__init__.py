@@ -8,7 +8,10 @@ _BACKENDS = ("onnxruntime", "tensorrt", "torch")
 _MAX_THREADS = 256
 
 
-def open_backend(bundle: Bundle, backend: str | None, device: str | None, threads: int | None) -> Backend:
+def open_backend(
+    bundle: Bundle, backend: str | None, device: str | None, threads: int | None, as_stored: bool = False
+) -> Backend:
+    """With `as_stored`, what each layer outputs is what the checkpoint's layer does, at some cost in speed."""
     if threads is not None:
         threads = require_integer("threads", threads, 1, _MAX_THREADS)
     if backend is None:
@@ -23,9 +26,10 @@ def open_backend(bundle: Bundle, backend: str | None, device: str | None, thread
             from lazyllm_runtime.backends.torch_memory import require_device
         return TorchBackend(bundle, require_device(device), threads)
     if backend == "onnxruntime" and device == "cpu":
-        from lazyllm_runtime.backends.onnx_runtime import OnnxRuntimeBackend
+        from lazyllm_runtime.backends.onnx_runtime import JoinedBackend, OnnxRuntimeBackend
 
-        return OnnxRuntimeBackend(bundle, threads)
+        joined = bundle.manifest.target == backend and not as_stored
+        return (JoinedBackend if joined else OnnxRuntimeBackend)(bundle, threads)
     if device.partition(":")[0] != "cuda":
         raise LazyLLMError(f"the {backend} back end does not run on the device {device!r}; name a GPU as 'cuda:N'")
     with needing_extra("cuda"):

@@ -1,14 +1,14 @@
 """What a back end supplies: buffers, and a way to run each of the bundle's graphs on them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.bundle import DTYPES
+from lazyllm_runtime.bundle import DTYPES, layer_name
 
 Array = Any
 """A numpy array or a torch tensor. Shared code only slices, reshapes and fills it."""
@@ -48,6 +48,34 @@ class Backend(ABC):
 
     @abstractmethod
     def graph(self, name: str) -> Graph: ...
+
+    def stretch(self, layer_count: int) -> Graph:
+        """Runs consecutive layers on `working[0][rows]`. They take turns to write `working[1]` and `working[0]`."""
+        graphs = [self.graph(layer_name(index)) for index in range(layer_count)]
+
+        def run(
+            layers: range,
+            working: Sequence[Array],
+            rows: Array,
+            every_row: Array,
+            caches: Sequence[tuple[Array, Array]],
+            **shared: Array,
+        ) -> None:
+            hidden = [each[: len(rows)] for each in working]
+            for turn, layer in enumerate(layers):
+                keys, values = caches[layer]
+                graphs[layer](
+                    states=working[turn % 2],
+                    rows=every_row if turn else rows,
+                    hidden=hidden[1 - turn % 2],
+                    key_cache=keys,
+                    value_cache=values,
+                    key_cache_out=keys,
+                    value_cache_out=values,
+                    **shared,
+                )
+
+        return run
 
     def run_single_row(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
         """Call `run`. While `layers` and `shapes` stay the same, it makes the same calls on the same addresses."""

@@ -1,0 +1,49 @@
+"""Read and rewire lists of ONNX nodes, the branches of an If included."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from onnx import GraphProto, NodeProto
+
+
+def names_read(node: NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for branch in _branches(node):
+        own = {*names_written(branch.node), *(tensor.name for tensor in branch.initializer)}
+        yield from (name for inner in branch.node for name in names_read(inner) if name not in own)
+
+
+def names_written(nodes: Iterable[NodeProto]) -> list[str]:
+    return [name for node in nodes for name in node.output]
+
+
+def needed_for(results: Collection[str], nodes: Sequence[NodeProto], given: str) -> tuple[list[NodeProto], set[str]]:
+    """The nodes that compute `results` from `given`, and the names that they read and do not write."""
+    wanted, found = set(results), []
+    for node in reversed(nodes):
+        if wanted.intersection(node.output) - {given}:
+            found.append(node)
+            wanted = wanted.difference(node.output).union(names_read(node))
+    return found[::-1], wanted
+
+
+def substitute(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
+    """Make the nodes read other names."""
+    for node in nodes:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        for branch in _branches(node):
+            substitute(branch.node, names)
+
+
+def add_prefix(graph: GraphProto, prefix: str, kept: Collection[str]) -> None:
+    for value in (*graph.initializer, *graph.value_info, *graph.output):
+        value.name = prefix + value.name
+    for node in graph.node:
+        node.name = ""
+        for names in node.input, node.output:
+            names[:] = [prefix + name if name and name not in kept else name for name in names]
+        for branch in _branches(node):
+            add_prefix(branch, prefix, kept)
+
+
+def _branches(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
