@@ -19,7 +19,7 @@ demo: engines/manifest.json
 	$(BIN)/python samples/demo.py engines/
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,7 +27,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: engines/manifest.json
-	$(BIN)/python benchmarks/speed.py engines/
+	$(BIN)/lazyllm-bench engines/ --profile
 
 # Installs nothing, so that it runs on a GPU machine with no network. Without .venv it uses that machine's packages.
 gpu-check: GPU_PYTHON = PYTHONPATH=runtime:exporter:plugins:tools$(PYTHONPATH:%=:%) $(or $(wildcard $(BIN)/python),$(PYTHON))

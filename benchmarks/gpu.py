@@ -15,12 +15,13 @@ import numpy as np
 import onnxruntime
 import torch
 from random_checkpoint import write_llama2_7b
-from timing import compare, time_ours, time_transformers
+from timing import compare, our_tokens
 from transformers import AutoModelForCausalLM
 
 from lazyllm_export import export
 from lazyllm_export.engines import runnable_package
 from lazyllm_runtime import LLM
+from lazyllm_tools.bench.engines import transformers_tokens
 
 NEW_TOKENS = 17
 
@@ -73,16 +74,16 @@ def benchmark(bundle: Path, backend: str, peer: torch.nn.Module, lengths: list[i
     llm, layers = LLM(bundle, backend=backend, device="cuda"), peer.config.num_hidden_layers
     uncut = max(1, layers // 8)
     thirty_percent = {"cuts": [{"layer": uncut - 1, "keep": max(0.01, (0.3 * layers - uncut) / (layers - uncut))}]}
-    engines = {"transformers": partial(time_transformers, peer)}
+    engines = {"transformers": partial(transformers_tokens, peer)}
     for name, policy in {"dense": "dense", "paper": "paper", "30% of rows": thirty_percent}.items():
-        engines[f"{backend} {name}"] = partial(time_ours, llm, policy)
+        engines[f"{backend} {name}"] = partial(our_tokens, llm, policy)
     weight_bytes = 2 * peer.num_parameters(exclude_embeddings=True)
     for length in lengths:
         prompt = np.random.default_rng(0).integers(peer.config.vocab_size, size=length).tolist()
         timings = compare(engines, prompt, NEW_TOKENS, rounds=2)
         decode_rate = statistics.median(run.decode_rate for run in timings[f"{backend} dense"])
         step_bytes = weight_bytes + 4 * layers * length * peer.config.hidden_size
-        first_s = statistics.median(run.first_s for run in timings[f"{backend} paper"])
+        first_s = statistics.median(run.first_token_s for run in timings[f"{backend} paper"])
         print(f"Dense decode reads at {decode_rate * step_bytes / bandwidth:.0%} of the copy bandwidth")
         print(f"Select and merge take at most {selection_seconds(llm, prompt) / first_s:.1%} of paper's first token")
 

@@ -1,11 +1,12 @@
 import shutil
-from functools import cache
+from functools import cache, partial
 
 import pytest
 from hypothesis import settings
 
 from lazyllm_export import export
 from lazyllm_runtime import LLM
+from lazyllm_runtime.backends import open_backend
 from tests.checkpoints import load_model, make_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -57,6 +58,18 @@ def bundle(checkpoint, tmp_path_factory):
 @pytest.fixture(scope="session")
 def llm(bundle):
     return LLM(bundle, threads=1)
+
+
+@pytest.fixture
+def as_stored(monkeypatch):
+    """Loads a bundle with a session for each graph, as lazyllm-diff does."""
+
+    def load(folder):
+        with monkeypatch.context() as patch:
+            patch.setattr("lazyllm_runtime.llm.open_backend", partial(open_backend, as_stored=True))
+            return LLM(folder)
+
+    return load
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ import typer
 import lazyllm_export
 import lazyllm_runtime
 from lazyllm_runtime import LLM, Chunk, Completion, Cut, Policy, Scorer, Stats
+from lazyllm_tools.bench_command import bench_bundle
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.diff_command import diff_bundle
 from lazyllm_tools.eval_command import evaluate_bundle
@@ -60,7 +61,7 @@ def test_public_names():
         (LLM.generate, "self prompt max_new_tokens policy", SAMPLING),
         (LLM.stream, "self prompt max_new_tokens policy", SAMPLING),
         (LLM.next_logits, "self prompt policy", ""),
-        (lazyllm_export.export, "model out", "target dtype max_context force progress"),
+        (lazyllm_export.export, "model out", "target dtype quantize max_context force progress"),
     ],
 )
 def test_public_arguments(function, positional, keywords):
@@ -71,11 +72,15 @@ def test_public_arguments(function, positional, keywords):
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        (export_bundle, "model out target dtype max-context no-calibrate force"),
+        (export_bundle, "model out target dtype quantize max-context no-calibrate force"),
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
         (run_prompt, "backend device threads explain"),
         (calibrate_bundle, "prompts max-loss name tasks time-budget backend device threads"),
         (evaluate_bundle, "data policy tasks limit out backend device threads"),
+        (
+            bench_bundle,
+            "lengths data tasks new-tokens rounds policy peer model gguf profile out backend device threads",
+        ),
         (diff_bundle, "model prompt policy backend device save-inputs layer"),
     ],
 )

@@ -65,7 +65,12 @@ def profiles(name: str, shape: ModelShape, build: EngineBuild) -> list[dict[str,
 
 
 def build_engines(
-    staging: Staging, names: list[str], shape: ModelShape, build: EngineBuild, report: Callable[[str], None]
+    staging: Staging,
+    names: list[str],
+    shape: ModelShape,
+    build: EngineBuild,
+    report: Callable[[str], None],
+    bits: int | None,
 ) -> None:
     job = {
         "package": build.package,
@@ -100,10 +105,10 @@ def build_engines(
                 raise
     if worker.returncode:
         cause = " ".join(messages)[-600:] or f"it ended with status {worker.returncode}"
-        raise LazyLLMError(
-            f"{build.package} {build.version} could not build {current}: {cause}; "
-            "try a smaller --max-context, or --target onnxruntime"
-        )
+        advice = "try a smaller --max-context, or --target onnxruntime"
+        if bits:
+            advice = f"it may not support --quantize int{bits}; export without it, or {advice}"
+        raise LazyLLMError(f"{build.package} {build.version} could not build {current}: {cause}; {advice}")
 
 
 def _environment(package: str, links: Path) -> dict[str, str]:

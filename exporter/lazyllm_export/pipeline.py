@@ -159,7 +159,7 @@ class _Export:
             self._write_graphs(staging, {layer_name(index): layer}, own_names, quantised)
 
         if self._build:
-            build_engines(staging, self._engine_names, shape, self._build, self._report)
+            build_engines(staging, self._engine_names, shape, self._build, self._report, self._bits)
 
         self._report("Checksums")
         return Manifest(

@@ -36,6 +36,7 @@ def run_command(command: Callable[..., None]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can say what a terminal cannot show.
     logging.basicConfig(format="note: %(message)s")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that clean-up runs.
@@ -80,6 +81,19 @@ def require_replaceable(flag: str, path: Path, mark: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise LazyLLMError(f"cannot write {path}: its folder is read-only")
+
+
+def require_report_path(out: Path, mark: str) -> None:
+    """A JSON report, and the plot beside it."""
+    if out.suffix != ".json":
+        raise LazyLLMError(f"--out must name a .json file, not {out}")
+    for path in out, out.with_suffix(".png"):
+        require_replaceable("--out", path, mark)
+
+
+def shortened(name: str) -> str:
+    """JSON text or a long path would stretch every row of a table."""
+    return name if len(name) <= 48 else f"{name[:22]}...{name[-23:]}"
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

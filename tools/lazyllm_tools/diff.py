@@ -1,5 +1,6 @@
 """Compare a bundle with transformers, stage by stage, and find the first that diverges."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ from lazyllm_runtime.executor import working_rows
 from lazyllm_runtime.policy import Policy
 from lazyllm_runtime.policy_names import PolicyLike, resolve_policy
 from lazyllm_runtime.prompts import PromptEncoder
+from lazyllm_runtime.skeleton import Skeleton
 from lazyllm_runtime.stored_model import stored_config, stored_weights
 from lazyllm_tools.diff_runners import BundleRunner, Floats, Selection, TransformersRunner, stage_names
+from lazyllm_tools.source_model import source_checkpoint
 
 MAX_PROMPT_TOKENS = 2048
 """The reference builds whole attention matrices."""
@@ -48,6 +51,10 @@ TOLERANCES = {
     "float16": Tolerance(1e-2, 3e-2, 3e-2),
     "bfloat16": Tolerance(8e-2, 2e-1, 2e-1),
 }
+_INT8_ACTIVATIONS = Tolerance(8e-2, 3e-1, 2e-1)
+"""ONNX Runtime's quantised kernels round their inputs too, and the reference does not."""
+_ROUNDING = {"int8": 0.02, "int4": 0.2}
+"""The most that quantising moves a matrix, as a share of its norm."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,8 @@ class Diff:
     def __init__(self, folder: Path, model: str | None, backend: str | None, device: str | None) -> None:
         self._bundle = bundle = _InspectedBundle(folder)
         self._shape, self._tolerance = bundle.manifest.shape, TOLERANCES[bundle.manifest.dtype]
+        if bundle.manifest.quantisation and bundle.manifest.target == "onnxruntime" and backend != "torch":
+            self._tolerance = _INT8_ACTIVATIONS
         self._steps = min(_STEPS, self._shape.max_context // 2 + 1)
         self._stages = [*stage_names(self._shape.layers), "head", "whole model"]
         self._model_name = model
@@ -94,8 +103,8 @@ class Diff:
     def compare(self, prompt: str | None, policy: PolicyLike) -> Report:
         prompt_ids, pruned = self._encode(prompt), resolve_policy(policy, self._bundle.manifest)
         pruned = replace(pruned, min_prompt_tokens=0, min_keep=0)  # Or a short prompt would test no pruning.
-        model, description = self._load_reference()
-        reference, report = TransformersRunner(model, self._runner), Report(description)
+        model, report = self._load_reference()
+        reference = TransformersRunner(model, self._runner)
         for run, self._runner.policy in {"dense": Policy(), "pruned": pruned}.items():
             with G_LOGGER.verbosity(G_LOGGER.CRITICAL), explaining_memory_errors(self._shape.max_context):
                 results = Comparator.run([self._runner, reference], data_loader=[{"prompt": np.array(prompt_ids)}])
@@ -144,40 +153,49 @@ class Diff:
             raise LazyLLMError(f"the prompt has {len(prompt_ids)} tokens, and a comparison takes at most {limit}")
         return prompt_ids
 
-    def _load_reference(self) -> tuple[Any, str]:
+    def _load_reference(self) -> tuple[Any, Report]:
         manifest = self._bundle.manifest
         if self._model_name is None and manifest.revision is None:
-            self._bundle.verify_files(".safetensors")
-            config, weights = stored_config(self._bundle), dict(stored_weights(self._bundle))
-            model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-            model = model_class.from_pretrained(
-                None,
-                config=config,
-                state_dict=weights,
-                dtype=getattr(torch, manifest.dtype),
-                attn_implementation="eager",
-            )
-            return model, (
+            return self._with_own_weights(), Report(
                 "transformers with the bundle's own weights, which are checked by checksum only; "
                 f"give --model to compare with the folder {manifest.source}"
             )
-        checkpoint = (
-            Checkpoint(self._model_name) if self._model_name else Checkpoint(manifest.source, manifest.revision)
-        )
-        for setting, size in (
-            ("num_hidden_layers", self._shape.layers),
-            ("hidden_size", self._shape.hidden_size),
-            ("vocab_size", self._shape.vocab_size),
-        ):
-            if (found := getattr(checkpoint.config, setting)) != size:
-                raise LazyLLMError(
-                    f"{checkpoint.name} is not this bundle's model: its {setting} is {found}, not {size}"
-                )
-        checkpoint.open_weights()
+        checkpoint = source_checkpoint(manifest, self._model_name)
+        if manifest.quantisation:
+            report = Report(
+                f"transformers with the bundle's {manifest.precision} weights, and those with {checkpoint.name}"
+            )
+            model = self._with_own_weights()
+            report.faults += self._weight_faults(model, checkpoint)
+            return model, report
         model = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder, dtype=checkpoint.stored_dtype(), attn_implementation="eager", trust_remote_code=False
         )
-        return model, f"transformers with {checkpoint.name}"
+        return model, Report(f"transformers with {checkpoint.name}")
+
+    def _with_own_weights(self) -> Any:
+        self._bundle.verify_files(".safetensors")
+        config, weights = stored_config(self._bundle), dict(stored_weights(self._bundle))
+        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        dtype = getattr(torch, self._bundle.manifest.dtype)
+        return model_class.from_pretrained(
+            None, config=config, state_dict=weights, dtype=dtype, attn_implementation="eager"
+        )
+
+    def _weight_faults(self, model: Any, checkpoint: Checkpoint) -> Iterator[Finding]:
+        """Weights that are further from the checkpoint's than rounding explains."""
+        limit, skeleton = _ROUNDING[self._bundle.manifest.precision], Skeleton(checkpoint.config, torch.float32)
+        stored_names = skeleton.stored_names(checkpoint)
+        for layer in None, *range(self._shape.layers):
+            for name, parameter in skeleton.parameters(layer).items():
+                checkpoint.require_tensor(stored_names[name], tuple(parameter.shape))
+                original = torch.cat(list(checkpoint.read_blocks(stored_names[name], parameter.shape))).float()
+                error = float((model.get_parameter(name).data - original).norm() / original.norm().clamp(1e-30))
+                if not error <= limit:
+                    stage = "head" if layer is None else layer_name(layer)
+                    yield Finding(
+                        stage, f"{name} is {error:.0%} off the checkpoint's, and rounding explains {limit:.0%}"
+                    )
 
     def _judge_outputs(self, run: str, results: RunResults, report: Report) -> None:
         (actual,), (expected,) = results.values()

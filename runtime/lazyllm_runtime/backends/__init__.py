@@ -1,11 +1,20 @@
 """Choose and open a back end. Those that need torch are imported only when asked for."""
 
 from lazyllm_runtime.backends.base import Backend
-from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle import Bundle, Manifest
 from lazyllm_runtime.errors import LazyLLMError, needing_extra, require_integer
 
 _BACKENDS = ("onnxruntime", "tensorrt", "torch")
 _MAX_THREADS = 256
+
+
+def choose_backend(manifest: Manifest, backend: str | None, device: str | None) -> tuple[str, str]:
+    """Fills in the defaults."""
+    if backend is None:
+        backend = "onnxruntime" if device == "cpu" else manifest.target
+    if backend not in _BACKENDS:
+        raise LazyLLMError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
+    return backend, ("cuda" if backend == "tensorrt" else "cpu") if device is None else str(device)
 
 
 def open_backend(
@@ -14,12 +23,7 @@ def open_backend(
     """With `as_stored`, what each layer outputs is what the checkpoint's layer does, at some cost in speed."""
     if threads is not None:
         threads = require_integer("threads", threads, 1, _MAX_THREADS)
-    if backend is None:
-        backend = "onnxruntime" if device == "cpu" else bundle.manifest.target
-    if backend not in _BACKENDS:
-        raise LazyLLMError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
-    device = ("cuda" if backend == "tensorrt" else "cpu") if device is None else str(device)
-
+    backend, device = choose_backend(bundle.manifest, backend, device)
     if backend == "torch":
         with needing_extra("torch"):
             from lazyllm_runtime.backends.pytorch import TorchBackend

@@ -48,7 +48,8 @@ class JoinedBackend(OnnxRuntimeBackend):
             )
         except (LookupError, ValueError) as error:
             raise bundle.damaged(f"its graphs are not those of a model ({error!r})") from error
-        self._joined = _JoinedSession(_open(bundle, model, "the layers", threads, _PROVIDER), bundle.manifest.shape)
+        self.session = _open(bundle, model, "the layers", threads, _PROVIDER)
+        self._joined = _JoinedSession(self.session, bundle.manifest.shape)
 
     def graph(self, name: str) -> Graph:
         return self._joined.head if name == "head" else super().graph(name)
@@ -61,7 +62,7 @@ class _BoundSession:
     """On host arrays. Nothing is bound twice."""
 
     def __init__(self, session: ort.InferenceSession, name: str) -> None:
-        self.session = session
+        self._session = session
         self._name = name
         self._binding = session.io_binding()
         self._binders = {value.name: self._binding.bind_ortvalue_input for value in session.get_inputs()}
@@ -73,7 +74,7 @@ class _BoundSession:
             for name, array in arrays.items():
                 if name in self._binders:
                     self.bind([name], array)
-            self.session.run_with_iobinding(self._binding)
+            self._session.run_with_iobinding(self._binding)
 
     def bind(self, names: Sequence[str], array: Array) -> None:
         if self._bound.get(names[0]) is not array:
@@ -165,7 +166,7 @@ def _read_graph(bundle: Bundle, name: str) -> onnx.ModelProto:
 def _open(
     bundle: Bundle, model: onnx.ModelProto, name: str, threads: int | None, provider: Any
 ) -> ort.InferenceSession:
-    options = _session_options(threads)
+    options = session_options(threads)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(bundle.weights_folder))
     try:
         return ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=False)
@@ -174,7 +175,7 @@ def _open(
         raise LazyLLMError(f"ONNX Runtime {ort.__version__} cannot load {name} of {bundle.folder}: {error}") from error
 
 
-def _session_options(threads: int | None) -> ort.SessionOptions:
+def session_options(threads: int | None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # Failures are raised; they need not be printed as well.

@@ -6,11 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.policy import policy_to_json
 from lazyllm_runtime.policy_names import DENSE
 from lazyllm_runtime.text_files import replace_text
-from lazyllm_tools.command_line import require_replaceable
+from lazyllm_tools.command_line import require_report_path, shortened
 from lazyllm_tools.evaluation.contenders import Contender
 from lazyllm_tools.evaluation.journal import Outcomes
 from lazyllm_tools.evaluation.records import Data
@@ -24,10 +23,7 @@ class ReportFiles:
     report: Path
 
     def __post_init__(self) -> None:
-        if self.report.suffix != ".json":
-            raise LazyLLMError(f"--out must name a .json file, not {self.report}")
-        for path in self.report, self.plot:
-            require_replaceable("--out", path, FORMAT_NAME)
+        require_report_path(self.report, FORMAT_NAME)
 
     @property
     def plot(self) -> Path:
@@ -83,10 +79,5 @@ def table(rows: Sequence[Row]) -> list[list[str]]:
                 f"{row.first_token_speedup:.2f}x",
                 f"{row.overall_speedup:.2f}x",
             ]
-            cells.append(["", "", _short(row.policy), f"{row.score:.1f}", *against, f"{row.prompt_computed:.0%}"])
+            cells.append(["", "", shortened(row.policy), f"{row.score:.1f}", *against, f"{row.prompt_computed:.0%}"])
     return cells
-
-
-def _short(policy: str) -> str:
-    """JSON text or a long path would stretch every row."""
-    return policy if len(policy) <= 48 else f"{policy[:22]}...{policy[-23:]}"

@@ -1,0 +1,1 @@
+"""lazyllm-bench: speed and memory beside other engines."""

@@ -1,0 +1,66 @@
+"""Find the other engines, and give each the bundle's model at the bundle's precision."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+
+from lazyllm_runtime.bundle import Manifest
+from lazyllm_runtime.errors import LazyLLMError, needing_extra
+from lazyllm_tools.bench.engines import Engine, GenAi, LlamaCpp, Transformers
+
+PACKAGES = {Transformers.name: "transformers", GenAi.name: "onnxruntime-genai", LlamaCpp.name: "llama-cpp-python"}
+_GENAI_PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8", "int4": "int4"}
+
+
+class Peers:
+    def __init__(self, manifest: Manifest, model: str | None, gguf: Path | None, device: str, scratch: Path) -> None:
+        self._manifest, self._model, self._gguf, self._device, self._scratch = manifest, model, gguf, device, scratch
+        if gguf is not None and not gguf.is_file():
+            raise LazyLLMError(f"--gguf names {gguf}, which is not a file")
+        if model is not None:
+            _ = self._checkpoint  # One that the user named is an error if wrong, not a reason to skip.
+
+    def prepare(self, name: str) -> Engine:
+        """Raises a LazyLLMError that says why the peer cannot take part."""
+        makers: dict[type[Engine], Callable[[], Engine]] = {
+            Transformers: self._transformers,
+            GenAi: self._genai,
+            LlamaCpp: self._llama_cpp,
+        }
+        kind = next(kind for kind in makers if kind.name == name)
+        if not find_spec(kind.modules[0]):
+            raise LazyLLMError(f"it is not installed; run pip install {PACKAGES[name]}")
+        if self._device != "cpu" and kind is not Transformers:
+            raise LazyLLMError("it is compared on the CPU only")
+        return makers[kind]()
+
+    @cached_property
+    def _checkpoint(self) -> Path:
+        with needing_extra("export"):
+            from lazyllm_tools.source_model import source_checkpoint
+        return source_checkpoint(self._manifest, self._model).folder
+
+    def _transformers(self) -> Engine:
+        if self._manifest.quantisation:
+            raise LazyLLMError(f"it has no {self._manifest.precision} kernels of its own")
+        return Transformers(self._checkpoint, self._manifest.dtype, self._device)
+
+    def _genai(self) -> Engine:
+        folder = self._scratch / "genai"
+        command = [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
+        command += ["-i", str(self._checkpoint.resolve()), "-o", str(folder), "-c", str(self._scratch / "cache")]
+        command += ["-p", _GENAI_PRECISIONS[self._manifest.precision]]
+        command += ["--extra_options", "prune_lm_head=true", "hf_token=false"]  # Logits for the last row only.
+        built = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if built.returncode:
+            raise LazyLLMError(f"its builder failed: {built.stderr.strip().rpartition(chr(10))[2]}")
+        return GenAi(folder)
+
+    def _llama_cpp(self) -> Engine:
+        if self._gguf is None:
+            raise LazyLLMError(f"give --gguf, the same model in {self._manifest.precision}")
+        shape = self._manifest.shape
+        return LlamaCpp(self._gguf, self._manifest.precision, shape.layers, shape.hidden_size)

@@ -1,0 +1,91 @@
+"""Measure every engine on every workload: memory and load time alone, then speed in turns."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from time import sleep
+
+from lazyllm_runtime import LazyLLMError, Policy
+from lazyllm_tools.bench.engines import Engine
+from lazyllm_tools.bench.worker import TUNED_ALLOCATOR, Call, Loaded, Run, in_worker
+from lazyllm_tools.bench.workloads import Workload
+
+logger = logging.getLogger("lazyllm_tools")
+
+_SETTLE_S = 0.1
+"""For the last engine's threads to stop spinning."""
+
+
+@dataclass
+class Entrant:
+    name: str
+    engine: Engine
+    policy: Policy | None = None
+    """None for a peer."""
+    version: str = ""
+    load_s: float = 0.0
+    peak_bytes: list[int] = field(default_factory=list)
+    """By workload."""
+    runs: list[list[Run]] = field(default_factory=list)
+    """By workload, then round."""
+
+
+class Race:
+    def __init__(
+        self, workloads: Sequence[Workload], new_tokens: int, threads: int, progress: Callable[[str, int, int], None]
+    ) -> None:
+        self._workloads, self._new_tokens, self._threads, self._progress = workloads, new_tokens, threads, progress
+        self._longest = max((prompt for workload in workloads for prompt in workload.prompts), key=len)
+        self.entrants: list[Entrant] = []
+        self.skipped: dict[str, str] = {}
+
+    @contextmanager
+    def skipping_on_failure(self, name: str, is_peer: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except LazyLLMError as error:
+            if not is_peer:
+                raise
+            self.skipped[name] = " ".join(str(error).split())
+            self.entrants = [each for each in self.entrants if each.policy is not None or each.name != name]
+            logger.warning("skipped %s: %s", name, self.skipped[name])
+
+    def measure_memory(self) -> None:
+        """A new process each, with the ordinary allocator. The workloads are in rising order, and so are the peaks."""
+        for index, entrant in enumerate(entrants := self.entrants):
+            self._progress(f"Memory of {entrant.name}", index, len(entrants))
+            with self._guarding(entrant), self._worker(entrant.engine, {}) as call:
+                entrant.load_s, entrant.version = call(Loaded.describe)
+                for workload in self._workloads:
+                    call(Loaded.run, workload.prompts[0], self._new_tokens, entrant.policy)
+                    entrant.peak_bytes.append(call(Loaded.peak_bytes))
+
+    def measure_speed(self) -> None:
+        """Our policies share a process. All processes stay loaded, so that a round's runs are close in time."""
+        with ExitStack() as workers:
+            calls: dict[Engine, Call] = {}
+            for index, entrant in enumerate(entrants := self.entrants):
+                self._progress(f"Warming up {entrant.name}", index, len(entrants))
+                entrant.runs = [[] for _ in self._workloads]
+                with self._guarding(entrant):
+                    if entrant.engine not in calls:
+                        calls[entrant.engine] = workers.enter_context(self._worker(entrant.engine, TUNED_ALLOCATOR))
+                        calls[entrant.engine](Loaded.run, self._longest, 2, entrant.policy)
+            rounds = len(self._workloads[0].prompts)
+            for turn in range(rounds):
+                for index, workload in enumerate(self._workloads):
+                    done, total = turn * len(self._workloads) + index, rounds * len(self._workloads)
+                    self._progress(f"Round {turn + 1}, {workload.mean_tokens} tokens", done, total)
+                    first = turn % len(self.entrants)
+                    for entrant in [*self.entrants[first:], *self.entrants[:first]]:
+                        sleep(_SETTLE_S)
+                        with self._guarding(entrant):
+                            request = workload.prompts[turn], self._new_tokens, entrant.policy
+                            entrant.runs[index].append(calls[entrant.engine](Loaded.run, *request))
+
+    def _guarding(self, entrant: Entrant) -> AbstractContextManager[None]:
+        return self.skipping_on_failure(entrant.name, is_peer=entrant.policy is None)
+
+    def _worker(self, engine: Engine, environment: dict[str, str]) -> AbstractContextManager[Call]:
+        return in_worker(environment, Loaded, engine, self._threads, len(self._longest) + self._new_tokens)

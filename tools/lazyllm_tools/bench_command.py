@@ -1,0 +1,139 @@
+"""lazyllm-bench"""
+
+import os
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from typer import Option
+
+from lazyllm_runtime.backends import choose_backend
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.errors import LazyLLMError, needing_extra
+from lazyllm_runtime.policy import policy_to_json
+from lazyllm_runtime.policy_names import DENSE, PAPER, resolve_policy
+from lazyllm_runtime.text_files import replace_text
+from lazyllm_tools.bench import report, workloads
+from lazyllm_tools.bench.engines import Ours
+from lazyllm_tools.bench.peers import PACKAGES, Peers
+from lazyllm_tools.bench.race import Entrant, Race
+from lazyllm_tools.command_line import (
+    BackendOption,
+    BundleArgument,
+    DeviceOption,
+    TasksOption,
+    print_table,
+    progress_bar,
+    require_report_path,
+    run_command,
+)
+from lazyllm_tools.evaluation.records import read_data
+
+_NO_PEERS = "none"
+
+
+def bench_bundle(
+    folder: BundleArgument,
+    lengths: Annotated[
+        str | None, Option(help="Prompt lengths in tokens, with commas. Default without --data: 512,2048,4096.")
+    ] = None,
+    data: Annotated[
+        list[Path] | None, Option(help="Take prompts from these JSONL records, one a round. May be repeated.")
+    ] = None,
+    tasks: TasksOption = None,
+    new_tokens: Annotated[int, Option(min=2, help="Tokens that every engine generates.")] = 32,
+    rounds: Annotated[int, Option(min=1, max=1000, help="Timed runs of each engine on each prompt length.")] = 3,
+    policy: Annotated[
+        list[str] | None, Option(help="A policy to time beside dense. May be repeated. Default: the bundle's own.")
+    ] = None,
+    peer: Annotated[
+        list[str] | None, Option(help=f"{', '.join(PACKAGES)} or {_NO_PEERS}. May be repeated. Default: all.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="The checkpoint for the peers. Default: the Hub commit that the bundle came from.")
+    ] = None,
+    gguf: Annotated[Path | None, Option(help="The same model at the same precision, for llama.cpp.")] = None,
+    profile: Annotated[bool, Option("--profile", help="Also show where our time to the first token goes.")] = False,
+    out: Annotated[Path, Option(help="The report. The plot goes beside it.")] = Path("bench.json"),
+    backend: BackendOption = None,
+    device: DeviceOption = None,
+    threads: Annotated[int | None, Option(min=1, help="CPU threads of every engine. Default: one a core.")] = None,
+) -> None:
+    """Measure speed and memory beside the other engines that are installed."""
+    # Every worker imports this file again, and would be charged for these libraries' memory.
+    with needing_extra("tools"):
+        from lazyllm_tools.bench.plot import plot
+        from lazyllm_tools.bench.profile import profile_requests
+
+    bundle = Bundle(folder)
+    manifest, threads = bundle.manifest, threads or len(os.sched_getaffinity(0))
+    backend, device = choose_backend(manifest, backend, device)
+    if profile and (manifest.target, backend, device) != ("onnxruntime", "onnxruntime", "cpu"):
+        raise LazyLLMError("--profile needs a bundle for the onnxruntime target, run by ONNX Runtime on the CPU")
+    names = dict.fromkeys([DENSE, *(policy or manifest.policies or [PAPER])])
+    policies = {name: resolve_policy(name, manifest) for name in names}
+    peer_names = _peer_names(peer)
+    loads = _workloads(bundle, lengths, data or [], tasks, new_tokens, rounds)
+    require_report_path(out, report.FORMAT_NAME)
+
+    with TemporaryDirectory() as scratch, progress_bar() as progress:
+        peers, race = Peers(manifest, model, gguf, device, Path(scratch)), Race(loads, new_tokens, threads, progress)
+        race.entrants += [Entrant(name, Ours(folder, backend, device), each) for name, each in policies.items()]
+        for index, name in enumerate(peer_names):
+            progress(f"Preparing {name}", index, len(peer_names))
+            with race.skipping_on_failure(name):
+                race.entrants.append(Entrant(name, peers.prepare(name)))
+        race.measure_memory()
+        race.measure_speed()
+        rows, profiled = list(report.summarise(loads, race.entrants)), []
+        if profile:
+            progress("Profiling", 0, 1)
+            requests = [(load.prompts[0], each) for load in loads for each in policies.values()]
+            own_rows = [row for row in rows if not row.is_peer]
+            profiled = list(zip(own_rows, profile_requests(folder, threads, Path(scratch), requests), strict=True))
+
+    setup = {
+        "model": manifest.source,
+        "precision": manifest.precision,
+        "backend": backend,
+        "device": device,
+        "threads": threads,
+        "new_tokens": new_tokens,
+        "policies": {name: policy_to_json(each) for name, each in policies.items()},
+        "versions": {each.engine.modules[0]: each.version for each in race.entrants},
+        "skipped": race.skipped,
+    }
+    replace_text(out, report.to_json(setup, rows, profiled))
+    title = f"{manifest.source}, {manifest.precision}, {f'{threads} threads' if device == 'cpu' else device}"
+    plot(rows, title, out.with_suffix(".png"))
+    print(f"{title}, {new_tokens} new tokens; the median (range) of {rounds} rounds")
+    for table in report.times_table(rows), report.speedup_table(rows), report.profile_table(profiled):
+        if len(table) > 1:
+            print()
+            print_table(table)
+    print(f"Wrote {out} and {out.with_suffix('.png')}. lazyllm-eval measures what pruning costs.", file=sys.stderr)
+
+
+def _peer_names(asked: list[str] | None) -> list[str]:
+    for name in asked or ():
+        if name not in (*PACKAGES, _NO_PEERS):
+            raise LazyLLMError(f"--peer must be one of {', '.join(PACKAGES)} or {_NO_PEERS}, not {name!r}")
+    return [name for name in PACKAGES if not asked or name in asked]
+
+
+def _workloads(
+    bundle: Bundle, lengths: str | None, data: list[Path], tasks: Path | None, new_tokens: int, rounds: int
+) -> list[workloads.Workload]:
+    """Shortest first."""
+    context, loads = bundle.manifest.shape.max_context, []
+    if lengths is not None or not data:
+        loads += workloads.of_lengths(bundle, workloads.parse_lengths(lengths, context, new_tokens), rounds)
+    if data:
+        records = read_data(bundle, list(dict.fromkeys(data)), tasks, rounds, need_answers=False).records
+        loads += workloads.of_records(records, context, new_tokens, rounds)
+    return sorted(loads, key=lambda load: len(load.prompts[0]))
+
+
+def main() -> None:
+    run_command(bench_bundle)
