@@ -4,7 +4,7 @@ import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCAB, LAYERS, CONTEXT = 260, 6, 160
 CHAT_TEMPLATE = (
@@ -24,7 +24,9 @@ def byte_tokenizer():
     return tokenizer
 
 
-def make_checkpoint(folder, *, tokenizer=True, shard_size="1GB", stored_dtype=torch.float32, **settings):
+def make_checkpoint(
+    folder, *, family="llama", tokenizer=True, shard_size="1GB", stored_dtype=torch.float32, **settings
+):
     defaults = {
         "vocab_size": VOCAB,
         "hidden_size": 64,
@@ -35,9 +37,11 @@ def make_checkpoint(folder, *, tokenizer=True, shard_size="1GB", stored_dtype=to
         "max_position_embeddings": CONTEXT,
         "initializer_range": 0.15,  # Large enough for attention to have favourites.
         "eos_token_id": None,
+        "bos_token_id": 1,
+        "pad_token_id": None,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**defaults | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | settings))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # Norms start as ones and biases as zeros, which would hide a mix-up.
             parameter.data += 0.2 * torch.randn_like(parameter)

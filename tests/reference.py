@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from decimal import Decimal
+from unittest.mock import patch
 
 import torch
+from transformers import AttentionInterface
 
 
 class Reference:
@@ -22,7 +24,7 @@ class Reference:
                 self.places_after[cut["layer"]] = left = places
         self.attention = {}  # (layer, token) -> for each head, {token seen: probability}
         self.depth, self.aux = [], []
-        self.cache = [{} for _ in model.model.layers]
+        self.cache = [{} for _ in range(model.config.num_hidden_layers)]
         self.computed = []  # for each step, for each layer, the tokens computed
         self.logits = [self.step(prompt)]
 
@@ -36,7 +38,7 @@ class Reference:
     def step(self, token_ids):
         for token_id in token_ids:
             self.depth.append(0)
-            self.aux.append(self.model.model.embed_tokens.weight[token_id])
+            self.aux.append(self.embed(token_id, len(self.aux)))
         selected = list(range(len(self.depth)))
         self.computed.append([])
         for layer in range(len(self.cache)):
@@ -49,7 +51,13 @@ class Reference:
                 self.attention[layer, token] = [dict(zip(visible, row, strict=True)) for row in rows]
             if layer in self.places_after:
                 selected = self.cut(layer, selected)
-        return self.model.lm_head(self.model.model.norm(self.aux[-1])).numpy()
+        return self.head(self.aux[-1]).numpy()
+
+    def embed(self, token_id, position):
+        return self.model.model.embed_tokens.weight[token_id]
+
+    def head(self, state):
+        return self.model.lm_head(self.model.model.norm(state))
 
     def cut(self, layer, selected):
         score = dict.fromkeys(range(self.prompt_length), 0.0)
@@ -118,3 +126,63 @@ class Reference:
         self.aux[token] = state + layer.mlp(layer.post_attention_layernorm(state))
         self.depth[token] += 1
         return probabilities
+
+
+class AnyFamilyReference(Reference):
+    """Runs the whole model on one token, and swaps the state that goes into or out of the layer in question."""
+
+    def __init__(self, model, *arguments):
+        count = model.config.num_hidden_layers
+        self.layers = next(
+            each for each in model.modules() if isinstance(each, torch.nn.ModuleList) and len(each) == count
+        )
+        self.calls = {}  # position -> for each layer, its arguments
+        super().__init__(model, *arguments)
+
+    def whole_model(self, token_id, position, hooks):
+        inputs = {"input_ids": torch.tensor([[token_id]]), "position_ids": torch.tensor([[position]])}
+        logits = self.model(**inputs, use_cache=False).logits[0, 0]
+        for hook in hooks:
+            hook.remove()
+        return logits
+
+    def embed(self, token_id, position):
+        calls = self.calls[position] = []
+
+        def record(layer, arguments, options):
+            calls.append((arguments, options))
+
+        hooks = [layer.register_forward_pre_hook(record, with_kwargs=True) for layer in self.layers]
+        self.whole_model(token_id, position, hooks)
+        return calls[0][0][0][0, 0]
+
+    def head(self, state):
+        def swap(layer, arguments, output):
+            return (state[None, None], *output[1:]) if isinstance(output, tuple) else state[None, None]
+
+        return self.whole_model(0, 0, [self.layers[-1].register_forward_hook(swap)])
+
+    def pass_layer(self, index, token, visible):
+        found = []
+
+        def attend(query, key, value, mask, scaling=None, softcap=None, sliding_window=None, **_):
+            self.cache[index][token] = key[0, :, 0], value[0, :, 0]
+            keys, values = (
+                torch.stack([self.cache[index][other][part] for other in visible]).repeat_interleave(
+                    query.shape[1] // key.shape[1], 1
+                )
+                for part in (0, 1)
+            )
+            logits = torch.einsum("hd,thd->ht", query[0, :, 0], keys) * (scaling or query.shape[-1] ** -0.5)
+            logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+            logits[:, [token - other >= (sliding_window or math.inf) for other in visible]] = -math.inf
+            found.append(logits.softmax(1))
+            return torch.einsum("ht,thd->hd", found[0], values)[None, None]
+
+        AttentionInterface.register("reference", lambda _, *given, **options: (attend(*given, **options), None))
+        (_, *arguments), options = self.calls[token][index]
+        with patch.object(self.model.config, "_attn_implementation_internal", "reference"):
+            output = self.layers[index](self.aux[token][None, None], *arguments, **options)
+        self.aux[token] = (output[0] if isinstance(output, tuple) else output)[0, 0]
+        self.depth[token] += 1
+        return found[0]

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import numpy as np
 
 from tests.checkpoints import LAYERS, byte_tokenizer, random_prompt
-from tests.reference import Reference
+from tests.reference import AnyFamilyReference, Reference
 
 
 def cuts(*pairs):
@@ -88,7 +88,9 @@ def assert_follows_reference(llm, model, schedule, length=45, steps=16, seed=0):
         spellings = [
             byte_tokenizer().id_to_token(token).lower().replace("ġ", " ").replace("ċ", " ") for token in prompt
         ]
-    reference = Reference(model, policy, prompt, spellings)
+    reference = (Reference if model.config.model_type == "llama" else AnyFamilyReference)(
+        model, policy, prompt, spellings
+    )
     expected_tokens = reference.generate(steps)
     completion, computed, logits = observe(llm, prompt, steps, policy)
 

@@ -61,7 +61,7 @@ def test_public_names():
         (LLM.generate, "self prompt max_new_tokens policy", SAMPLING),
         (LLM.stream, "self prompt max_new_tokens policy", SAMPLING),
         (LLM.next_logits, "self prompt policy", ""),
-        (lazyllm_export.export, "model out", "target dtype quantize max_context force progress"),
+        (lazyllm_export.export, "model out", "revision target dtype quantize max_context force progress"),
     ],
 )
 def test_public_arguments(function, positional, keywords):
@@ -72,7 +72,7 @@ def test_public_arguments(function, positional, keywords):
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        (export_bundle, "model out target dtype quantize max-context no-calibrate force"),
+        (export_bundle, "model out revision target dtype quantize max-context no-calibrate force"),
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
         (run_prompt, "backend device threads explain"),
         (calibrate_bundle, "prompts max-loss name tasks time-budget backend device threads"),

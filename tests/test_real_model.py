@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, downloaded from the Hub."""
+"""SmolLM2-135M-Instruct and GPT-2, downloaded from the Hub."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from lazyllm_runtime import LLM
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration import calibrator
 from tests.checkpoints import last_logits, load_model
-from tests.reference import Reference
+from tests.reference import AnyFamilyReference, Reference
 from tests.schedules import cuts, observe
 
 pytestmark = pytest.mark.network
@@ -67,3 +67,17 @@ def test_calibrated_policies_answer_the_demo_with_less_work(real_bundle, monkeyp
         completion = llm.generate([{"role": "user", "content": text}], 32, policy)
         assert "green teapot" in completion.text
         assert np.mean(completion.stats.prefill_tokens_per_layer) < most_work * completion.stats.prompt_tokens
+
+
+def test_gpt2_matches_transformers_and_the_reference(tmp_path):
+    export("gpt2", tmp_path, target="onnxruntime")
+    llm, model = LLM(tmp_path), load_model("openai-community/gpt2")
+    text = "The ferry leaves at nine, the bakery opens at six, and the library is shut on Mondays. The ferry leaves"
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    prompt = tokenizer(text).input_ids
+    np.testing.assert_allclose(llm.next_logits(text, "dense"), last_logits(model, prompt), atol=1e-3, rtol=0)
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[0, len(prompt) :]
+    assert llm.generate(text, 12, "dense").text == tokenizer.decode(expected)
+    reference = AnyFamilyReference(model, cuts((3, 0.5), (7, 0.25)), prompt)
+    completion, computed, _ = observe(llm, text, 6, "paper")
+    assert (completion.token_ids, computed) == (reference.generate(6), reference.computed)

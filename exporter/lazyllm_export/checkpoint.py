@@ -4,30 +4,24 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from safetensors import SafetensorError, safe_open
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from lazyllm_export.support import refuse_unsupported_model, refuse_unsupported_positions
+from lazyllm_export.aliases import ALIASES
+from lazyllm_export.shards import StoredTensor, stored_tensors
+from lazyllm_export.support import refuse_unsupported_layers, refuse_unsupported_model
 from lazyllm_runtime.errors import LazyLLMError, require_integer
 from lazyllm_runtime.text_files import read_json
 
-ALIASES = {
-    "llama2-7b": "meta-llama/Llama-2-7b-hf",
-    "llama2-7b-chat": "meta-llama/Llama-2-7b-chat-hf",
-    "llama3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
-    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-}
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
-_WEIGHTS = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
+"""Each may instead be shards, which an index beside it lists."""
 _BLOCK_ELEMENTS = 2**23
 
 
@@ -38,54 +32,42 @@ class Checkpoint:
         if os.path.isfile(model):  # noqa: PTH113 - unlike Path.is_file, it is False for an overlong name
             raise LazyLLMError(f"{model} is a file; give the checkpoint's folder")
         self._hub_id = None if os.path.isdir(model) else ALIASES.get(model.lower(), model)  # noqa: PTH112 - likewise
+        if revision is not None and not self._hub_id:
+            raise LazyLLMError(f"a revision is for a model on the Hub, and {model} is a folder")
         self.revision = revision
         self.folder = self._fetch(_SMALL_FILES) if self._hub_id else Path(model)
         self.revision = self.folder.name if self._hub_id else None  # The Hub's cache names a snapshot by its commit.
         self.name = self._hub_id or self.folder.resolve().name
         self.config = self._read_config()
-        self._shard_of: dict[str, Path] = {}
+        self.tensors: dict[str, StoredTensor] = {}
 
     def open_weights(self) -> None:
-        shards = [_WEIGHTS]
-        if (self.folder / _SHARD_INDEX).exists() and not (self.folder / _WEIGHTS).exists():
-            with self._reading(_SHARD_INDEX):
-                shards = sorted(set(read_json(self.folder / _SHARD_INDEX, _SHARD_INDEX, 2**26)["weight_map"].values()))
-        if self._hub_id:
-            self._fetch(shards)
-        for shard in shards:
+        for shard in self._shards():
             if not (self.folder / shard).is_file():
-                raise LazyLLMError(f"{self.name} has no {shard}; only safetensors weights are read")
-            with _open_shard(self.folder / shard) as file:
-                self._shard_of.update(dict.fromkeys(file.keys(), self.folder / shard))
+                raise LazyLLMError(f"{self.name} has no {shard}")
+            self.tensors |= {tensor.name: tensor for tensor in stored_tensors(self.folder / shard)}
 
-    def __contains__(self, tensor: object) -> bool:
-        return tensor in self._shard_of
-
-    def require_tensor(self, tensor: str, shape: tuple[int, ...]) -> None:
-        if tensor not in self:
-            raise LazyLLMError(f"{self.name} lacks the tensor {tensor}")
-        with _open_shard(self._shard_of[tensor]) as file:
-            stored = file.get_slice(tensor)
-            if tuple(stored.get_shape()) != shape:
-                raise LazyLLMError(f"{tensor} has the shape {stored.get_shape()}, but config.json implies {[*shape]}")
-            if stored.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-                raise LazyLLMError(f"{tensor} is {stored.get_dtype()}; quantised checkpoints are not supported")
+    def require_tensor(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self.tensors:
+            raise LazyLLMError(f"{self.name} lacks the tensor {name}")
+        tensor = self.tensors[name]
+        if isinstance(tensor.dtype, str):
+            raise LazyLLMError(f"{name} is {tensor.dtype}; quantised checkpoints are not supported")
+        if tensor.shape != shape:
+            raise LazyLLMError(f"{name} has the shape {[*tensor.shape]}, but config.json implies {[*shape]}")
 
     def stored_dtype(self) -> torch.dtype:
         """The narrowest type that holds every stored tensor exactly."""
-        kinds = set()
-        for shard in set(self._shard_of.values()):
-            with _open_shard(shard) as file:
-                kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 - not a dict
-        return {"F16": torch.float16, "BF16": torch.bfloat16}.get("".join(kinds), torch.float32)
+        kinds = {tensor.dtype for tensor in self.tensors.values()}
+        return next((half for half in (torch.float16, torch.bfloat16) if kinds == {half}), torch.float32)
 
-    def read_blocks(self, tensor: str, shape: tuple[int, ...]) -> Iterator[torch.Tensor]:
-        rows = max(1, _BLOCK_ELEMENTS // math.prod(shape[1:]))
-        for start in range(0, shape[0], rows):
-            # Opened anew for each block: pages that were read stay resident while the file is mapped.
-            with _open_shard(self._shard_of[tensor]) as file:
-                block = file.get_slice(tensor)[start : min(start + rows, shape[0])]
-            yield block
+    def read_blocks(self, name: str) -> Iterator[torch.Tensor]:
+        """Some rows at a time."""
+        tensor = self.tensors[name]
+        total, *others = tensor.shape or (1,)
+        rows = max(1, _BLOCK_ELEMENTS // math.prod(others))
+        for start in range(0, total, rows):
+            yield torch.atleast_1d(tensor.rows(start, min(start + rows, total)))
 
     def tokenizer(self) -> Any:
         """As transformers sets it up, which can differ from the stored tokenizer.json. None if there is none."""
@@ -106,6 +88,22 @@ class Checkpoint:
         tokens = [] if found is None else found if isinstance(found, list) else [found]
         return [require_integer("eos_token_id", token, 0) for token in tokens]
 
+    def _shards(self) -> list[str]:
+        for single in _WEIGHT_FILES:
+            index = self.folder / f"{single}.index.json"
+            if index.exists() and not (self.folder / single).exists():
+                with self._reading(index.name):
+                    shards = sorted(set(read_json(index, index.name, 2**26)["weight_map"].values()))
+                    if outside := [shard for shard in shards if Path(shard).is_absolute() or ".." in Path(shard).parts]:
+                        raise LazyLLMError(f"{index.name} names {outside[0]!r}, which is outside the folder")
+            else:
+                shards = [single]
+            if self._hub_id:
+                self._fetch(shards)
+            if index.exists() or (self.folder / single).exists():
+                return shards
+        raise LazyLLMError(f"{self.name} has no {' or '.join(_WEIGHT_FILES)}, whole or in shards")
+
     def _read_config(self) -> PreTrainedConfig:
         if not (self.folder / "config.json").is_file():
             raise LazyLLMError(f"{self._hub_id or self.folder} has no config.json, so it is not a checkpoint")
@@ -113,9 +111,9 @@ class Checkpoint:
         with self._reading("config.json"):
             refuse_unsupported_model(settings)
             config = AutoConfig.for_model(**settings)
-            refuse_unsupported_positions(config)
+            refuse_unsupported_layers(config)
         for name in "num_hidden_layers", "max_position_embeddings":
-            require_integer(name, getattr(config, name), 1, 2**24)
+            require_integer(name, getattr(config, name, None), 1, 2**24)
         return config
 
     def _fetch(self, patterns: list[str]) -> Path:
@@ -128,12 +126,19 @@ class Checkpoint:
             raise LazyLLMError(
                 f"{self._hub_id} is gated: accept its licence on huggingface.co, then run `hf auth login`"
             ) from None
+        except RevisionNotFoundError:
+            raise LazyLLMError(f"{self._hub_id} has no branch, tag or commit {self.revision!r}") from None
         except (HFValidationError, RepositoryNotFoundError):
+            hint = "".join(f" (did you mean {alias}?)" for alias in get_close_matches(self._hub_id.lower(), ALIASES, 1))
             raise LazyLLMError(
-                f"{self._hub_id!r} is not a folder, an alias ({', '.join(ALIASES)}) or a model on the Hub; "
+                f"{self._hub_id!r} is not a folder, an alias or a model on the Hub{hint}; "
                 "check the spelling, or run `hf auth login` for a private model"
             ) from None
         except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+            if huggingface_hub.is_offline_mode():
+                raise LazyLLMError(
+                    f"{self._hub_id!r} is not a folder, nor in the Hub's cache; unset HF_HUB_OFFLINE to download it"
+                ) from error
             raise LazyLLMError(
                 f"{self._hub_id!r} is not a folder here, and cannot be downloaded; check the spelling, the network "
                 f"and your access (`hf auth login`). The Hub's client said: {str(error).strip().partition(chr(10))[0]}"
@@ -147,12 +152,3 @@ class Checkpoint:
             raise
         except Exception as error:  # transformers reports a bad file with whatever its parsing happened to raise.
             raise LazyLLMError(f"cannot load {part} of {self.name}: {type(error).__name__}: {error}") from error
-
-
-@contextmanager
-def _open_shard(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise LazyLLMError(f"{path} is damaged: {error}") from None

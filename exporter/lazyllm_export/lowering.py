@@ -8,6 +8,7 @@ from onnxscript.rewriter import pattern
 
 from lazyllm_export.tracing import MARKER_DOMAIN
 from lazyllm_runtime.bundle import ModelShape
+from lazyllm_runtime.errors import LazyLLMError
 
 # The first three inputs and the first output are the marker's own. The rest join the layer's interface.
 _SIGNATURE = """
@@ -29,11 +30,38 @@ _VISIBLE = """
     visible = LessOrEqual(key_positions, row_positions)
 """
 
+_VISIBLE_IN_WINDOW = """
+    column = Constant <value_ints = [1, 1, -1, 1]> ()
+    row_positions = Reshape(positions, column)
+    past = LessOrEqual(key_positions, row_positions)
+    reach = Constant <value_float = {sliding_window}.0> ()
+    too_old = Sub(row_positions, reach)
+    recent = Greater(key_positions, too_old)
+    visible = And(past, recent)
+"""
+
+# The kernel's own window counts slots. That is right if the slots are consecutive positions, or all within reach.
+_NEEDS_MASK_FOR_WINDOW = """
+    oldest = ReduceMin(key_positions)
+    newest = ReduceMax(positions)
+    span = Sub(newest, oldest)
+    window = Constant <value_float = {sliding_window}.0> ()
+    too_wide = GreaterOrEqual(span, window)
+    step = Constant <value_float = 1.0> ()
+    axis = Constant <value_int = 0> ()
+    steps = Expand(step, filled)
+    slots = CumSum <exclusive = 1> (steps, axis)
+    consecutive = Add(slots, oldest)
+    gaps = Sub(key_positions, consecutive)
+    gap = ReduceL1(gaps)
+    has_gaps = Cast <to = 9> (gap)
+    miscounted = And(too_wide, has_gaps)
+    needs_mask = Or(masked, miscounted)
+"""
+
 # GroupQueryAttention is a flash kernel that appends to the caches in place. Its bias input cannot be left empty at
 # run time, so there are two of it; neither holds a weight. The bias is finite because a whole block can be hidden.
-_GROUP_QUERY = (
-    "com.microsoft.GroupQueryAttention <num_heads = {heads}, kv_num_heads = {kv_heads}, scale: float = {scale}>"
-)
+_GROUP_QUERY = "num_heads = {heads}, kv_num_heads = {kv_heads}, scale: float = {scale}, softcap: float = {softcap}"
 _ONNXRUNTIME_BODY = """
     filled = Shape(key_positions)
     total = Cast <to = 6> (filled)
@@ -42,7 +70,8 @@ _ONNXRUNTIME_BODY = """
     last_row = Sub(count, one)
     wide_last_slot = Add(first_slot, last_row)
     last_slot = Cast <to = 6> (wide_last_slot)
-    context, key_cache_out, value_cache_out = If(masked) <
+    {needs_mask}
+    context, key_cache_out, value_cache_out = If({condition}) <
         then_branch = with_mask () => ({type}[1, count, {query_width}] c1, {cache} k1, {cache} v1) {{
             {visible}
             open_fp32 = Constant <value_float = 0.0> ()
@@ -50,10 +79,14 @@ _ONNXRUNTIME_BODY = """
             closed_fp32 = Constant <value_float = {lowest}> ()
             closed = Cast <to = {type_code}> (closed_fp32)
             bias = Where(visible, open, closed)
-            c1, k1, v1 = {group_query} (query, key, value, key_cache, value_cache, last_slot, total, "", "", "", bias)
+            c1, k1, v1 = com.microsoft.GroupQueryAttention <{group_query}> (
+                query, key, value, key_cache, value_cache, last_slot, total, "", "", "", bias
+            )
         }},
         else_branch = causal () => ({type}[1, count, {query_width}] c2, {cache} k2, {cache} v2) {{
-            c2, k2, v2 = {group_query} (query, key, value, key_cache, value_cache, last_slot, total)
+            c2, k2, v2 = com.microsoft.GroupQueryAttention <{group_query}, local_window_size = {local_window}> (
+                query, key, value, key_cache, value_cache, last_slot, total
+            )
         }}
     >
 }}
@@ -86,16 +119,18 @@ _TENSORRT_BODY = """
 
 
 def attention_settings(model: ir.Model) -> dict[str, Any]:
-    """The scale, heads, kv_heads and head_size that the traced layer gave its attention."""
+    """The scale, softcap, heads, kv_heads and head_size that the traced layer gave its attention."""
     return {name: attribute.value for name, attribute in _marker(model).attributes.items()}
 
 
-def lower_attention(model: ir.Model, target: str, shape: ModelShape) -> None:
+def lower_attention(model: ir.Model, target: str, shape: ModelShape, sliding_window: int) -> None:
     marker = _marker(model)
     dtype = marker.outputs[0].dtype
     assert dtype is not None
     fused = target == "onnxruntime"
     settings = attention_settings(model)
+    if settings["softcap"] and not fused:
+        raise LazyLLMError("TensorRT's attention has no soft-capping (softcap); export with --target onnxruntime")
     text = (_SIGNATURE + (_ONNXRUNTIME_BODY if fused else _TENSORRT_BODY)).format(
         **settings,
         type=dtype.name.lower(),
@@ -105,7 +140,10 @@ def lower_attention(model: ir.Model, target: str, shape: ModelShape) -> None:
         # TensorRT updates a cache in place only if its length is static.
         cache=f"{dtype.name.lower()}[1, {shape.kv_heads}, {shape.max_context}, {shape.head_size}]",
         extra_input="bool[1] masked," if fused else "",
-        visible=_VISIBLE,
+        visible=_VISIBLE_IN_WINDOW.format(sliding_window=sliding_window) if sliding_window else _VISIBLE,
+        needs_mask=_NEEDS_MASK_FOR_WINDOW.format(sliding_window=sliding_window) if sliding_window else "",
+        condition="needs_mask" if sliding_window else "masked",
+        local_window=sliding_window or -1,
         group_query=_GROUP_QUERY.format(**settings),
         lowest=float(dtype.min) / 2,
     )
@@ -127,8 +165,15 @@ def tune(model: ir.Model, target: str) -> None:
 
 
 def _marker(model: ir.Model) -> ir.Node:
-    (marker,) = (node for node in model.graph if node.domain == MARKER_DOMAIN)
-    return marker
+    markers = [node for node in model.graph if node.domain == MARKER_DOMAIN]
+    if len(markers) != 1:
+        kinds = (
+            "a layer with several attentions"
+            if markers
+            else "a state-space, recurrent or other layer with no attention"
+        )
+        raise LazyLLMError(f"{kinds} is not supported")
+    return markers[0]
 
 
 def _splice(graph: ir.Graph, marker: ir.Node, body: ir.Graph) -> None:

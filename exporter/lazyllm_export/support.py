@@ -1,35 +1,90 @@
-"""Model features that the exporter refuses, because a bundle would run and be wrong."""
+"""Model features that the exporter refuses by name. The export's own check catches those that nothing here foresees."""
 
-import math
+import logging
+import re
 from typing import Any
 
 from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.errors import LazyLLMError, require_integer
 
-# The other types change their frequencies as the sequence grows, and a cached key is rotated only once.
-_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+logger = logging.getLogger("lazyllm_export")
+
+_FEATURES = {
+    r"(num_(local_)?|n_routed_|moe_num_)experts": "a mixture of experts",
+    r"mamba_.*|ssm_.*|state_size": "state-space layers",
+    r"(text|vision|audio)_config": "several models in one, such as a text and a vision model",
+    r"is_encoder_decoder|add_cross_attention|encoder_layers": "an encoder",
+    r"(use_)?alibi": "ALiBi position biases",
+    r"num_kv_shared_layers": "layers that share keys and values",
+}
+"""By the settings that switch them on."""
+_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 
 
 def refuse_unsupported_model(settings: dict[str, Any]) -> None:
     """Check config.json as it is stored, before transformers interprets it."""
-    # Tracing knows no family, but only this one is tested, and one traced layer stands for all of a model's layers.
-    if settings.get("model_type") != "llama":
-        raise LazyLLMError(
-            f"the model type {settings.get('model_type')!r} is not supported; use a decoder of the type 'llama'"
-        )
+    kind = settings.get("model_type")
     if settings.get("quantization_config"):
         raise LazyLLMError("checkpoints with a quantization_config are not supported; use the floating-point original")
-    if any("ForCausalLM" not in name for name in settings.get("architectures") or []):
+    own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(kind))
+    _refuse_own_code(settings.get("auto_map") or {}, own_class)
+    if own_class is None or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        raise LazyLLMError(
+            f"the model type {kind!r} is not supported; use a decoder-only language model that transformers knows"
+        )
+    if not all(re.search("ForCausalLM|LMHeadModel", name) for name in settings.get("architectures") or []):
+        _refuse_features(kind, settings)
         raise LazyLLMError(f"{settings['architectures']} is not supported; use a causal language model")
-    if any(name in settings.get("auto_map", {}) for name in ("AutoModel", "AutoModelForCausalLM")):
-        raise LazyLLMError("the checkpoint brings its own model code (auto_map), which is never run")
     if settings.get("is_causal") is False:
         raise LazyLLMError("bidirectional attention (is_causal: false) is not supported")
 
 
-def refuse_unsupported_positions(config: PreTrainedConfig) -> None:
-    if (getattr(config, "sliding_window", None) or math.inf) < config.max_position_embeddings:
-        raise LazyLLMError("attention with a sliding_window is not supported")
-    if (rope_type := config.rope_parameters["rope_type"]) not in _FIXED_ROPE_TYPES:
-        raise LazyLLMError(f"the rope type {rope_type!r} is not supported; {', '.join(_FIXED_ROPE_TYPES)} are")
+def refuse_unsupported_layers(config: PreTrainedConfig) -> None:
+    _refuse_features(config.model_type, config.to_dict())
+    for kind in getattr(config, "layer_types", None) or ():
+        if kind not in _LAYER_TYPES:
+            raise LazyLLMError(f"layers of the type {kind!r} are not supported, nor other state-space or linear layers")
+    for rope in _rope_settings(config):
+        if rope["rope_type"] not in _ROPE_TYPES:
+            raise LazyLLMError(f"the rope type {rope['rope_type']!r} is not supported; {', '.join(_ROPE_TYPES)} are")
+
+
+def context_length(config: PreTrainedConfig, asked: int | None) -> int:
+    trained = limit = int(config.max_position_embeddings)
+    reason = f"the model has only {trained} positions"
+    for rope in _rope_settings(config):
+        if rope["rope_type"] == "longrope" and rope["original_max_position_embeddings"] < limit:
+            limit = rope["original_max_position_embeddings"]
+            reason = f"longrope changes its frequencies past {limit} tokens, and a cached key is rotated only once"
+    if asked is None:
+        if limit < trained:
+            logger.warning("the context is %d tokens, not %d: %s", limit, trained, reason)
+        return limit
+    if require_integer("max_context", asked, 1) > limit:
+        raise LazyLLMError(f"max_context is {asked}, but {reason}")
+    return int(asked)
+
+
+def _refuse_features(kind: object, settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        for pattern, feature in _FEATURES.items():
+            if value and re.fullmatch(pattern, name):
+                raise LazyLLMError(f"this {kind!r} model has {feature} ({name}), which is not supported")
+
+
+def _refuse_own_code(auto_map: dict[str, Any], own_class: str | None) -> None:
+    """Some checkpoints still carry the code of a model that transformers has since taken in, under the same name."""
+    named = auto_map.get("AutoModelForCausalLM") or auto_map.get("AutoModel")
+    if named and str(named).rpartition(".")[2] != own_class:
+        raise LazyLLMError("the checkpoint brings its own model code (auto_map), which is never run")
+    if named:
+        logger.warning("the checkpoint's own code (auto_map) is never run; this exports transformers' %s", own_class)
+
+
+def _rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """One set, or one for each type of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [rope] if "rope_type" in rope else [each for each in rope.values() if isinstance(each, dict)]

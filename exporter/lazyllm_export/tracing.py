@@ -23,15 +23,21 @@ class Traced:
     model: ir.Model
     weights: dict[str, ir.Value]
     """Initializers with no data yet, by their parameter's name."""
+    parameters: list[str]
+    """Those names as they were traced, before any became quantised parts."""
 
 
 def trace_embedding(skeleton: Skeleton) -> Traced:
-    return _trace(skeleton, skeleton.embed, {}, "hidden", token_ids=(torch.zeros(3, dtype=torch.int64), "count"))
+    token_ids, positions = (torch.zeros(3, dtype=torch.int64), "count"), (torch.arange(3.0), "count")
+    traced = _trace(skeleton, skeleton.embed, {}, "hidden", token_ids=token_ids, positions=positions)
+    if not traced.model.graph.inputs[1].uses():  # Only learned positions are added here.
+        traced.model.graph.inputs.pop()
+    return traced
 
 
 def trace_layer(skeleton: Skeleton, index: int) -> Traced:
     def run_layer(states: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-        call = skeleton.layer_calls(torch.zeros_like(rows), positions)[index]
+        call = skeleton.layer_calls(torch.zeros_like(rows), positions, index + 1)[index]
         return skeleton.run_layer(index, states.index_select(0, rows), call, _attention_marker)
 
     return _trace(
@@ -57,13 +63,13 @@ def _example_states(skeleton: Skeleton) -> Tensor:
     return torch.zeros(5, skeleton.model.config.hidden_size, dtype=skeleton.model.dtype)
 
 
-def _attention_marker(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _attention_marker(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
     """One node, which each target lowers in its own way."""
     _, heads, rows, head_size = query.shape
     context: Tensor = torch.onnx.ops.symbolic(
         f"{MARKER_DOMAIN}::Attention",
         [part.transpose(1, 2).flatten(2) for part in (query, key, value)],
-        {"scale": scale, "heads": heads, "kv_heads": key.shape[1], "head_size": head_size},
+        {"scale": scale, "softcap": softcap, "heads": heads, "kv_heads": key.shape[1], "head_size": head_size},
         dtype=query.dtype,
         shape=(1, rows, heads * head_size),
         version=1,
@@ -107,7 +113,8 @@ def _trace(
     for value in weight_values.values():
         graph.inputs.remove(value)
     ClearMetadataAndDocStringPass()(exported.model)  # Stack traces, with this machine's paths in them.
-    return Traced(exported.model, {name: value for name, value in weight_values.items() if value.uses()})
+    used = {name: value for name, value in weight_values.items() if value.uses()}
+    return Traced(exported.model, used, list(used))
 
 
 class _WeightsAsInputs(nn.Module):

@@ -10,7 +10,7 @@ import torch
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.quantisation import SCALES, part_shapes, quantise
+from lazyllm_runtime.quantisation import SCALES, dequantise, part_shapes, quantise
 
 _FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
 _ALIGNMENT = 4096
@@ -50,11 +50,24 @@ def copy_weights(
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name, weight in weights.items():
-            for block in checkpoint.read_blocks(weight.source, weight.shape):
+            for block in checkpoint.read_blocks(weight.source):
                 for stored, tensor in _stored_as(name, weight, _converted(weight.source, block, dtype)).items():
                     file.seek(cursors[stored])
                     cursors[stored] += file.write(tensor.contiguous().view(torch.uint8).numpy().data)
     return places
+
+
+def rounded_weight(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    """In float32, with the values that `copy_weights` stores."""
+    blocks = (block.to(dtype) for block in checkpoint.read_blocks(weight.source))
+    whole, filled = torch.empty(weight.shape or (1,)), 0
+    for block in blocks:
+        if weight.bits:
+            parts = quantise(block, weight.bits, weight.symmetric)
+            block = dequantise(parts | {SCALES: parts[SCALES].float()})
+        whole[filled : filled + len(block)] = block
+        filled += len(block)
+    return whole.reshape(weight.shape)
 
 
 def _stored_as(name: str, weight: Weight, block: torch.Tensor) -> dict[str, torch.Tensor]:

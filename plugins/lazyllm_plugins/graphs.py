@@ -3,7 +3,11 @@
 They are kept apart from the layers, so that a layer needs no plugin and any layer can be scored.
 """
 
+from dataclasses import asdict
+
 import onnx_ir as ir
+
+from lazyllm_plugins.operations import Importance
 
 _TYPE_NAMES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16"}
 
@@ -11,7 +15,7 @@ _HEADER = '<ir_version: 10, opset_import: ["": 23, "lazyllm": 1]>'
 _FUNCTION_HEADER = '<domain: "lazyllm", opset_import: ["": 23]>'
 
 _IMPORTANCE_BODY = """
-LazyImportance <scale> (queries, positions, key_cache, key_positions) => (scores) {
+LazyImportance <scale, softcap, sliding_window> (queries, positions, key_cache, key_positions) => (scores) {
     zero = Constant <value_ints = [0]> ()
     one = Constant <value_ints = [1]> ()
     two = Constant <value_ints = [2]> ()
@@ -36,15 +40,30 @@ LazyImportance <scale> (queries, positions, key_cache, key_positions) => (scores
     factor = Constant <value_float: float = @scale> ()
     scaled = Mul(products, factor)
     head_shape = Concat <axis = 0> (heads, rest, filled)
-    logits = Reshape(scaled, head_shape)
+    uncapped = Reshape(scaled, head_shape)
+    CAPPING
 
     row_positions = Unsqueeze(positions, one)
-    visible = LessOrEqual(key_positions, row_positions)
+    past = LessOrEqual(key_positions, row_positions)
+    WINDOWING
     closed = Constant <value_float = -1e30> ()
     visible_logits = Where(visible, logits, closed)
     probabilities = Softmax <axis = -1> (visible_logits)
     scores = ReduceMean <keepdims = 0> (probabilities, one)
 }
+"""
+
+_CAPPING = """
+    cap = Constant <value_float: float = @softcap> ()
+    shares = Div(uncapped, cap)
+    bounded = Tanh(shares)
+    logits = Mul(bounded, cap)
+"""
+_WINDOWING = """
+    reach = Constant <value_float: float = @sliding_window> ()
+    too_old = Sub(row_positions, reach)
+    recent = Greater(key_positions, too_old)
+    visible = And(past, recent)
 """
 
 # ONNX's TopK gives ties to the lower index, and leaves NaN undefined; here NaN counts as minus infinity.
@@ -70,17 +89,21 @@ LazyMerge (aux, hidden, dropped, dropped_rows, revived_rows) => (aux_out, revive
 """
 
 
-def importance_graph(dtype: str, heads: int, kv_heads: int, capacity: int, head_size: int, scale: float) -> ir.Model:
+def importance_graph(
+    dtype: str, heads: int, kv_heads: int, capacity: int, head_size: int, kind: Importance
+) -> ir.Model:
     """Each head's attention probability on each cache slot, averaged over the last `window` query rows."""
     element = _TYPE_NAMES[dtype]
+    attributes = ", ".join(f"{name}: float = {float(value)}" for name, value in asdict(kind).items())
     graph = f"""
     importance (
         {element}[count, {heads}, {head_size}] queries, float[window] positions,
         {element}[1, {kv_heads}, {capacity}, {head_size}] key_cache, float[filled] key_positions
     ) => (float[{heads}, filled] scores) {{
-        scores = lazyllm.LazyImportance <scale: float = {scale}> (queries, positions, key_cache, key_positions)
+        scores = lazyllm.LazyImportance <{attributes}> (queries, positions, key_cache, key_positions)
     }}"""
-    return _model(graph, _IMPORTANCE_BODY)
+    body = _IMPORTANCE_BODY.replace("CAPPING", _CAPPING if kind.softcap else "logits = Identity(uncapped)")
+    return _model(graph, body.replace("WINDOWING", _WINDOWING if kind.sliding_window else "visible = Identity(past)"))
 
 
 def top_k_graph(heads: int) -> ir.Model:

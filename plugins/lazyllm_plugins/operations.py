@@ -64,6 +64,8 @@ class Operation:
 class Importance(Operation):
     name = "LazyImportance"
     scale: float
+    softcap: float = 0.0
+    sliding_window: float = 0.0
 
     def output_types(self, inputs: Sequence[str]) -> list[str]:
         return ["float32"]
@@ -88,7 +90,7 @@ class Importance(Operation):
                 "attention_logits",
                 (math.ceil(filled / threads), kv_heads),
                 threads,
-                [*_arguments(pointers, sizes), c_float(self.scale)],
+                [*_arguments(pointers, sizes), *map(c_float, (self.scale, self.softcap, self.sliding_window))],
             ),
             Launch(
                 "mean_softmax",

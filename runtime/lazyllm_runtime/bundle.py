@@ -1,11 +1,13 @@
 """The bundle format: a folder, and the manifest that describes it. See docs/formats.md."""
 
 import json
+import math
 import os
 import reprlib
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from types import UnionType
@@ -18,12 +20,11 @@ from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.text_files import read_json
 
 FORMAT_NAME = "lazyllm-trt bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 TARGETS = ("onnxruntime", "tensorrt")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 QUANTISED_BITS = {"int8": 8, "int4": 4}
-SELECTION_GRAPHS = ("importance", "top_k", "merge")
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
@@ -40,6 +41,15 @@ class ModelShape:
     head_size: int
     vocab_size: int
     max_context: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    scale: float
+    softcap: float
+    """0 for none, like the next."""
+    sliding_window: int
+    """How many positions a token sees, its own included."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,8 @@ class Manifest:
     policies: dict[str, StoredPolicy] = field(default_factory=dict)
     """By name. Empty, or absent from the file, until the bundle is calibrated."""
     quantisation: Quantisation | None = None
+    attention: list[Attention] = field(default_factory=list)
+    """By layer. Version 1 has only `attention_scale`, from which the reader fills this in."""
 
     @property
     def precision(self) -> str:
@@ -110,8 +122,16 @@ def weights_role(graph: str) -> str:
     return f"{'outer' if graph in ('embedding', 'head') else graph}.safetensors"
 
 
-def graph_names(layers: int) -> list[str]:
-    return ["embedding", "head", *SELECTION_GRAPHS, *map(layer_name, range(layers))]
+def importance_names(attention: Sequence[Attention]) -> dict[Attention, str]:
+    """Each kind of attention has a graph that scores it."""
+    return {
+        kind: f"importance_{place}" if place else "importance" for place, kind in enumerate(dict.fromkeys(attention))
+    }
+
+
+def graph_names(attention: Sequence[Attention]) -> list[str]:
+    layers = map(layer_name, range(len(attention)))
+    return ["embedding", "head", *importance_names(attention).values(), "top_k", "merge", *layers]
 
 
 def describe_file(path: Path) -> StoredFile:
@@ -189,7 +209,8 @@ class Bundle:
             _check_values(manifest)
         except ValueError as error:
             raise self.damaged(str(error)) from None
-        return manifest
+        plain = [Attention(manifest.attention_scale, 0.0, 0)] * manifest.shape.layers
+        return replace(manifest, attention=manifest.attention or plain)
 
 
 def _typed(value: Any, kind: Any, name: str) -> Any:
@@ -212,7 +233,7 @@ def _typed(value: Any, kind: Any, name: str) -> Any:
 
 
 def _check_values(manifest: Manifest) -> None:
-    for name, known in ("format_version", [FORMAT_VERSION]), ("target", TARGETS), ("dtype", DTYPES):
+    for name, known in ("format_version", range(1, FORMAT_VERSION + 1)), ("target", TARGETS), ("dtype", DTYPES):
         if getattr(manifest, name) not in known:
             raise ValueError(f"{name} is {reprlib.repr(getattr(manifest, name))}")
     for name, size in asdict(manifest.shape).items():
@@ -226,6 +247,11 @@ def _check_values(manifest: Manifest) -> None:
     listed_layers = {role.partition(".")[0] for role in manifest.files if role.startswith("layer_")}
     if len(listed_layers) != manifest.shape.layers:
         raise ValueError(f"layers is {manifest.shape.layers}, but {len(listed_layers)} are listed")
+    if len(manifest.attention) != manifest.shape.layers and (manifest.attention or manifest.format_version > 1):
+        raise ValueError(f"layers is {manifest.shape.layers}, but attention describes {len(manifest.attention)}")
+    for each in manifest.attention:
+        if not (0 < each.scale < math.inf and 0 <= each.softcap < math.inf and 0 <= each.sliding_window <= 2**24):
+            raise ValueError(f"attention includes {each}")
     for stored in manifest.files.values():
         # Windows's rules are the stricter: both slashes and a drive letter lead elsewhere.
         if stored.name in ("", "..") or "\0" in stored.name or PureWindowsPath(stored.name).name != stored.name:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.base import Array, Backend
-from lazyllm_runtime.bundle import Manifest
+from lazyllm_runtime.bundle import Manifest, importance_names
 from lazyllm_runtime.cache_index import HIDDEN, Batch, Indices
 
 _NO_TOKENS = np.empty(0, np.int64)
@@ -30,8 +30,9 @@ class Executor:
         self.chunk_rows = min(backend.chunk_rows, shape.max_context)
         self._backend, self._memory = backend, backend.memory
         self._embedding, self._head = backend.graph("embedding"), backend.graph("head")
-        self._importance, self._top_k = backend.graph("importance"), backend.graph("top_k")
-        self._merge = backend.graph("merge")
+        scorers = {kind: backend.graph(name) for kind, name in importance_names(manifest.attention).items()}
+        self._importance = [scorers[kind] for kind in manifest.attention]
+        self._top_k, self._merge = backend.graph("top_k"), backend.graph("merge")
         self._stretch = backend.stretch(shape.layers)
 
         zeros, dtype, capacity, chunk = self._memory.zeros, manifest.dtype, shape.max_context, self.chunk_rows
@@ -71,7 +72,8 @@ class Executor:
         self._bring_in_flight(_NO_TOKENS)
         self._side = 0
         hidden = self._working[0][: len(tokens)]
-        self._embedding(token_ids=self._memory.upload(self._token_ids, token_ids), hidden=hidden)
+        positions = self._memory.upload(self._positions, tokens.astype(np.float32))
+        self._embedding(token_ids=self._memory.upload(self._token_ids, token_ids), positions=positions, hidden=hidden)
         self._in_flight = tokens
 
     def run_layers(self, layers: range, batch: Batch) -> None:
@@ -98,7 +100,7 @@ class Executor:
         """[heads, filled] The mean attention of the last `window` rows in `layer`, which has just run."""
         batch, heads = self._last_batch, self.shape.heads
         scores = self._scores[: heads * len(batch.key_positions)].reshape(heads, -1)
-        self._importance(
+        self._importance[layer](
             queries=self._queries[: len(batch.tokens)],
             positions=self._memory.upload(self._window_positions, batch.positions[-window:]),
             key_cache=self._keys[layer],

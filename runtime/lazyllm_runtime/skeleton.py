@@ -4,59 +4,46 @@ Running it with its layers bypassed yields whatever it does around them (rotary 
 none of that is written in this project. It needs torch, so the base install never imports it.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedConfig
 
+from lazyllm_runtime.delegated_attention import IMPLEMENTATION, Attend, attending_with
 from lazyllm_runtime.errors import LazyLLMError
-
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-"""(query, key, value [1, heads, rows, head_size], scale) -> context [1, rows, heads, head_size]"""
+from lazyllm_runtime.weightless_model import find_layers, weightless_model
 
 LayerCall = tuple[tuple[Any, ...], dict[str, Any]]
 """The arguments that the model gave a layer. The first is the hidden states."""
-
-_HEAD_SIZES = (16, 32, 64, 80, 96, 128, 256)
-
-
-def _delegate_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    *,
-    scaling: float,
-    attend: Attend,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    size = query.shape[-1]
-    if size in _HEAD_SIZES:
-        return attend(query, key, value, scaling), None
-    if size > _HEAD_SIZES[-1]:
-        raise LazyLLMError(f"a head size of {size} is not supported; the limit is {_HEAD_SIZES[-1]}")
-    # Fused kernels take only those sizes. Zeros change no product.
-    padding = (0, next(larger for larger in _HEAD_SIZES if larger > size) - size)
-    query, key, value = (nn.functional.pad(part, padding) for part in (query, key, value))
-    return attend(query, key, value, scaling)[..., :size], None
-
-
-AttentionInterface.register("lazyllm", _delegate_attention)
 
 
 class _LastLayerReached(Exception):
     pass
 
 
+class _WholeIndices(TorchFunctionMode):
+    """Our positions are floating point, and a table of learned positions takes integers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.embedding and args[0].is_floating_point():
+            args = args[0].long(), *args[1:]
+        return func(*args, **kwargs or {})
+
+
 class Skeleton:
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
-        self.model = _model_without_weights(config, dtype)
+        self.model = _model_with_delegated_attention(config, dtype)
         self._layers_name, self.layers = find_layers(self.model)
+        _freeze_rotary_frequencies(self.model)
+        token = torch.zeros(1, dtype=torch.int64)
+        call = self.layer_calls(token, token.float(), 1)[0]
+        with attending_with(lambda query, *_: query.transpose(1, 2)):
+            self._layers_return_tuples = isinstance(self.layers[0](*call[0], **call[1]), tuple)
 
     def layer_prefix(self, index: int) -> str:
         return f"{self._layers_name}.{index}."
@@ -68,25 +55,20 @@ class Skeleton:
         named = self.model.named_parameters(remove_duplicate=False)
         return {name: parameter for name, parameter in named if not name.startswith(self._layers_name + ".")}
 
-    def stored_names(self, stored: Container[str]) -> dict[str, str]:
-        """The name that each parameter is stored under: its own, unless only one that it is tied to is there."""
-        parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        tied = {id(parameter): name for name, parameter in parameters.items() if name in stored}
-        return {name: name if name in stored else tied.get(id(each), name) for name, each in parameters.items()}
-
-    def embed(self, token_ids: Tensor) -> Tensor:
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         """[rows] -> [rows, hidden]"""
-        hidden: Tensor = self.layer_calls(token_ids, torch.zeros_like(token_ids))[0][0][0]
+        hidden: Tensor = self.layer_calls(token_ids, positions, 1)[0][0][0]
         return hidden[0]
 
-    def layer_calls(self, token_ids: Tensor, positions: Tensor) -> list[LayerCall]:
+    def layer_calls(self, token_ids: Tensor, positions: Tensor, count: int | None = None) -> list[LayerCall]:
+        """Of the first `count` layers, or of all."""
         calls: list[LayerCall] = []
 
         def record(*arguments: Any, **options: Any) -> Any:
-            calls.append((arguments, options))
-            if len(calls) == len(self.layers):
+            calls.append((arguments or (options.pop("hidden_states"),), options))
+            if len(calls) == (count or len(self.layers)):
                 raise _LastLayerReached
-            return arguments[0]
+            return self._as_returned(calls[-1][0][0])
 
         with suppress(_LastLayerReached):
             self._run_with_layers_as(record, token_ids, positions)
@@ -95,16 +77,21 @@ class Skeleton:
     def run_layer(self, index: int, hidden: Tensor, call: LayerCall, attend: Attend) -> Tensor:
         """[rows, hidden] -> [rows, hidden]"""
         (_, *arguments), options = call
-        output: Tensor = self.layers[index](hidden[None], *arguments, **options, attend=attend)
-        return output[0]
+        with attending_with(attend):
+            output = self.layers[index](hidden[None], *arguments, **options)
+        batch: Tensor = output[0] if self._layers_return_tuples else output
+        return batch[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[1, hidden] -> float32 [vocab]"""
-        placeholder = torch.zeros(1, dtype=torch.int64, device=hidden.device)
-        return self._run_with_layers_as(lambda *_, **__: hidden[None], placeholder, placeholder).flatten().float()
+        token, returned = torch.zeros(1, dtype=torch.int64, device=hidden.device), self._as_returned(hidden[None])
+        return self._run_with_layers_as(lambda *_, **__: returned, token, token).flatten().float()
+
+    def _as_returned(self, hidden: Tensor) -> Any:
+        return (hidden, None) if self._layers_return_tuples else hidden
 
     def _run_with_layers_as(self, stand_in: Callable[..., Any], token_ids: Tensor, positions: Tensor) -> Tensor:
-        with ExitStack() as stack:
+        with ExitStack() as stack, _WholeIndices():
             for layer in self.layers:
                 stack.enter_context(patch.object(layer, "forward", stand_in))
             output = self.model(
@@ -114,22 +101,23 @@ class Skeleton:
         return logits
 
 
-def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
-    return next(
-        (name, module)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers
-    )
+def _model_with_delegated_attention(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    try:
+        model = weightless_model(config, dtype, "eager")
+    except Exception as error:  # Settings are checked only by being used.
+        raise LazyLLMError(f"config.json describes no valid model: {type(error).__name__}: {error}") from error
+    model.set_attn_implementation(IMPLEMENTATION)
+    if model.config._attn_implementation != IMPLEMENTATION:
+        raise LazyLLMError(
+            f"the model type {config.model_type!r} is not supported: "
+            "its attention does not go through transformers' AttentionInterface"
+        )
+    return model
 
 
-def _model_without_weights(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
-    """Parameters are on the meta device. Buffers, such as rotary frequencies, are real: no checkpoint stores them."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        try:
-            return AutoModelForCausalLM.from_config(config, attn_implementation="lazyllm", dtype=dtype).eval()
-        except Exception as error:  # Settings are checked only by being used.
-            raise LazyLLMError(f"config.json describes no valid model: {type(error).__name__}: {error}") from error
+def _freeze_rotary_frequencies(model: nn.Module) -> None:
+    """The types `dynamic` and `longrope` change them past a length that the exporter keeps the context within."""
+    for module in model.modules():
+        kinds = vars(module).get("rope_type")
+        if kinds is not None:
+            vars(module)["rope_type"] = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"

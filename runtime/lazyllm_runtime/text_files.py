@@ -13,13 +13,14 @@ from lazyllm_runtime.errors import LazyLLMError
 
 MAX_JSON_CHARACTERS = 2**20
 MAX_LINE_CHARACTERS = 2**24
+MAX_NESTING = 100
 
 
 def read_text(source: Path | int, name: str, max_characters: int) -> str:
     """Read a path or a file descriptor. A byte-order mark is dropped, and every line ends in a line feed."""
     try:
         with open(source, encoding="utf-8-sig", closefd=isinstance(source, Path)) as file:
-            text = file.read(max_characters + 1)
+            text, size = file.read(max_characters + 1), os.fstat(file.fileno()).st_size
     except UnicodeDecodeError:
         raise LazyLLMError(f"{name} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, ValueError) as error:
@@ -27,7 +28,8 @@ def read_text(source: Path | int, name: str, max_characters: int) -> str:
     if "\0" in text:  # UTF-16 with no byte-order mark can be valid UTF-8.
         raise LazyLLMError(f"{name} is not UTF-8 text: it holds NUL bytes; save it as UTF-8")
     if len(text) > max_characters:
-        raise LazyLLMError(f"{name} is longer than the limit of {max_characters} characters")
+        known_size = f"has {size} bytes, and " if size else ""  # A pipe has none.
+        raise LazyLLMError(f"{name} {known_size}is longer than the limit of {max_characters} characters")
     return text
 
 
@@ -80,7 +82,9 @@ def parse_json(text: str, name: str, is_line: bool = False) -> Any:
         return fields
 
     try:
-        return json.loads(text, object_pairs_hook=refuse_repeats)
+        content = json.loads(text, object_pairs_hook=refuse_repeats)
+        _check_nesting(content)
+        return content
     except json.JSONDecodeError as error:
         place = (
             f"column {error.colno}; JSONL has one whole object a line"
@@ -91,4 +95,14 @@ def parse_json(text: str, name: str, is_line: bool = False) -> Any:
     except ValueError as error:
         raise LazyLLMError(f"{name} is not valid JSON: {error}") from None
     except RecursionError:
-        raise LazyLLMError(f"{name} is nested too deeply") from None
+        raise LazyLLMError(f"{name} is nested too deeply; the limit is {MAX_NESTING} levels") from None
+
+
+def _check_nesting(content: Any) -> None:
+    level = [content]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    raise RecursionError

@@ -18,7 +18,8 @@ from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, random_cut
 def assert_all_engines_built(folder, layers):
     bundle = Bundle(folder)
     bundle.verify_files(".engine")
-    for name in graph_names(layers):
+    assert len(bundle.manifest.attention) == layers
+    for name in graph_names(bundle.manifest.attention):
         assert bundle.path(f"{name}.engine").read_bytes()[1:4] == b"trt"
     for name, plugin in ("importance", b"LazyImportance"), ("top_k", b"LazyTopK"), ("merge", b"LazyMerge"):
         assert plugin in bundle.path(f"{name}.engine").read_bytes()

@@ -102,7 +102,7 @@ def test_the_aligned_header_is_what_safetensors_reads(bundle, model):
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"is_causal": False}, "is_causal"),
         ({"sliding_window": 8}, "sliding_window"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "spiral", "factor": 2.0}}, "'spiral'"),
         ({"intermediate_size": 7}, r"gate_proj.weight has the shape \[96, 64\]"),
         ({"num_hidden_layers": LAYERS + 1}, f"lacks the tensor model.layers.{LAYERS}"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),

@@ -13,12 +13,13 @@ HIDDEN = np.finfo(np.float32).max
 
 def check_importance(run, dtype):
     random = np.random.default_rng(0)
-    for heads, kv_heads, head_size, filled, count, window, spread in [
-        (1, 1, 16, 1, 1, 1, 1),
-        (9, 3, 64, 127, 5, 1, 1),
-        (4, 4, 80, 129, 7, 3, 1),
-        (2, 1, 128, 1031, 40, 32 if dtype == "float32" else 2, 1),
-        (4, 2, 32, 256, 1, 1, 150),  # Products far past float16's range.
+    for heads, kv_heads, head_size, filled, count, window, spread, softcap, reach in [
+        (1, 1, 16, 1, 1, 1, 1, 0, 0),
+        (9, 3, 64, 127, 5, 1, 1, 0, 0),
+        (4, 4, 80, 129, 7, 3, 1, 0, 0),
+        (4, 2, 16, 60, 7, 5, 2, 1.5, 9),
+        (2, 1, 128, 1031, 40, 32 if dtype == "float32" else 2, 1, 0, 0),
+        (4, 2, 32, 256, 1, 1, 150, 0, 0),  # Products far past float16's range.
     ]:
         queries = random.normal(0, spread, (count, heads, head_size)).astype(dtype)
         keys = random.normal(0, spread, (1, kv_heads, filled + 3, head_size)).astype(dtype)
@@ -27,11 +28,13 @@ def check_importance(run, dtype):
         key_positions[(random.random(filled) < 0.3) & (key_positions < filled - window)] = HIDDEN
         positions = np.arange(filled - window, filled, dtype=np.float32)
         scores = np.full((heads, filled), np.nan, np.float32)
-        run(Importance(0.25), [queries, positions, keys, key_positions], [scores])
+        run(Importance(0.25, softcap, reach), [queries, positions, keys, key_positions], [scores])
 
         wide_keys = keys[0, :, :filled].astype(np.float64).repeat(heads // kv_heads, 0)
         logits = 0.25 * np.einsum("whd,hsd->hws", queries[-window:].astype(np.float64), wide_keys)
+        logits = softcap * np.tanh(logits / softcap) if softcap else logits
         logits[:, key_positions > positions[:, None]] = -np.inf
+        logits[:, key_positions <= positions[:, None] - (reach or np.inf)] = -np.inf
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         np.testing.assert_allclose(scores, (weights / weights.sum(-1, keepdims=True)).mean(1), rtol=1e-4, atol=1e-9)
 

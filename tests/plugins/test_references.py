@@ -1,5 +1,7 @@
 """The forms of the operations that are not kernels: the ONNX function bodies, and torch's."""
 
+from functools import partial
+
 import onnx_ir as ir
 import onnxruntime
 import pytest
@@ -20,7 +22,7 @@ def with_one_head(inputs):
 def run_onnx(operation, inputs, outputs):
     dtype = inputs[0].dtype.name
     if isinstance(operation, Importance):
-        model = importance_graph(dtype, inputs[0].shape[1], *inputs[2].shape[1:], operation.scale)
+        model = importance_graph(dtype, inputs[0].shape[1], *inputs[2].shape[1:], operation)
     elif isinstance(operation, TopK):
         model, inputs = top_k_graph(1), with_one_head(inputs)
     else:
@@ -33,11 +35,11 @@ def run_onnx(operation, inputs, outputs):
 
 def run_torch(operation, inputs, outputs):
     if isinstance(operation, Importance):
-        function = TorchSelection(operation.scale).importance
+        function = partial(TorchSelection().importance, operation)
     elif isinstance(operation, TopK):
-        function, inputs = TorchSelection(1).top_k, with_one_head(inputs)
+        function, inputs = TorchSelection().top_k, with_one_head(inputs)
     else:
-        function = TorchSelection(1).merge
+        function = TorchSelection().merge
     function(*map(torch.from_numpy, [*inputs, *outputs]))
 
 

@@ -1,9 +1,18 @@
 import json
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.policy_names import resolve_policy
 from tests.checkpoints import edit_json
+from tests.strategies import json_values
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize("folders", [1, 100])
@@ -85,3 +94,31 @@ def test_a_shape_that_is_not_the_graphs_is_a_clear_error(bundle_copy, field, val
     edit_json(bundle_copy / "manifest.json", shape=shape | {field: value})
     with pytest.raises(LazyLLMError, match=r"damaged|not enough memory"):
         LLM(bundle_copy).generate([1, 2], 2, "paper")
+
+
+def places_in(value):
+    """Every (container, key) in parsed JSON."""
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places_in(value[key])
+
+
+@settings(max_examples=300)
+@given(st.data(), st.none() | json_values.map(lambda value: [value]))
+def test_any_edit_of_a_manifest_is_valid_or_a_clear_error(tmp_path_factory, data, replacement):
+    content = json.loads((FIXTURES / "bundle_v2" / "manifest.json").read_text())
+    places = list(places_in(content))
+    container, key = places[data.draw(st.integers(0, len(places) - 1))]
+    if replacement:
+        container[key] = replacement[0]
+    else:
+        del container[key]
+    folder = tmp_path_factory.getbasetemp()
+    (folder / "manifest.json").write_text(json.dumps(content))
+    with suppress(LazyLLMError):
+        manifest = Bundle(folder).manifest
+        assert len(manifest.attention) == manifest.shape.layers
+        assert all((folder / file.name).parent == folder for file in manifest.files.values())
+        resolve_policy("default", manifest)
+        (folder / "manifest.json").write_text(manifest.to_json())
+        assert Bundle(folder).manifest.to_json() == manifest.to_json()

@@ -35,7 +35,7 @@ def as_on_a_gpu(bundle, emulated_kernels, monkeypatch):
     captured = []
 
     def kernels(manifest, memory):
-        return KernelSelection(manifest.attention_scale, memory, emulated_kernels(manifest.dtype))
+        return KernelSelection(memory, emulated_kernels(manifest.dtype))
 
     def capture(run, pool_owner):
         assert pool_owner is (captured[0] if captured else None)

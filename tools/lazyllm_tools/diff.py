@@ -22,6 +22,7 @@ from lazyllm_runtime.policy_names import PolicyLike, resolve_policy
 from lazyllm_runtime.prompts import PromptEncoder
 from lazyllm_runtime.skeleton import Skeleton
 from lazyllm_runtime.stored_model import stored_config, stored_weights
+from lazyllm_runtime.weightless_model import stored_names
 from lazyllm_tools.diff_runners import BundleRunner, Floats, Selection, TransformersRunner, stage_names
 from lazyllm_tools.source_model import source_checkpoint
 
@@ -185,11 +186,11 @@ class Diff:
     def _weight_faults(self, model: Any, checkpoint: Checkpoint) -> Iterator[Finding]:
         """Weights that are further from the checkpoint's than rounding explains."""
         limit, skeleton = _ROUNDING[self._bundle.manifest.precision], Skeleton(checkpoint.config, torch.float32)
-        stored_names = skeleton.stored_names(checkpoint)
+        names = stored_names(skeleton.model, checkpoint.tensors)
         for layer in None, *range(self._shape.layers):
             for name, parameter in skeleton.parameters(layer).items():
-                checkpoint.require_tensor(stored_names[name], tuple(parameter.shape))
-                original = torch.cat(list(checkpoint.read_blocks(stored_names[name], parameter.shape))).float()
+                checkpoint.require_tensor(names[name], tuple(parameter.shape))
+                original = torch.cat(list(checkpoint.read_blocks(names[name]))).float()
                 error = float((model.get_parameter(name).data - original).norm() / original.norm().clamp(1e-30))
                 if not error <= limit:
                     stage = "head" if layer is None else layer_name(layer)

@@ -19,8 +19,8 @@ from lazyllm_runtime.cache_index import HIDDEN, Batch, Indices
 from lazyllm_runtime.executor import Executor
 from lazyllm_runtime.policy import Policy
 from lazyllm_runtime.prompts import PromptEncoder
-from lazyllm_runtime.skeleton import find_layers
 from lazyllm_runtime.stepping import Request
+from lazyllm_runtime.weightless_model import find_layers, weightless_model
 
 Floats = NDArray[np.floating[Any]]
 
@@ -140,6 +140,8 @@ class TransformersRunner(_Runner):
         in_layers = set(self._layers.parameters())
         for parameter in set(model.parameters()) - in_layers:
             parameter.data = parameter.data.float()
+        for name, buffer in weightless_model(model.config, torch.float32, "eager").named_buffers():
+            model.get_buffer(name).data = buffer  # Loading in a narrow dtype rounds some constants.
         self.attention: dict[int, Floats] = {}
         """For each cut layer, [tokens, tokens] averaged over heads."""
 
@@ -170,22 +172,30 @@ class TransformersRunner(_Runner):
         options: dict[str, Any],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         layer.float()  # One at a time, so that a 7B model never exists in float32.
-        hidden = arguments[0]
+        hidden, *others = arguments or (options.pop("hidden_states"),)
         if index == 0:
             outputs["embedding"] = hidden[_CHAINED].numpy().copy()
             hidden = self._with_bundle_states(hidden, 0)
         mask = torch.full((hidden.shape[1],) * 2, -torch.inf).fill_diagonal_(0)
         for token, visible in self._bundle_runner.recording.visible[index].items():
             mask[token, visible] = 0
-        return (hidden, *arguments[1:]), options | {"attention_mask": mask[None, None]}
+
+        def narrowed(given: Any) -> Any:
+            """The model's own mask, which holds its sliding window, hides what it did and ours too."""
+            is_mask = isinstance(given, Tensor) and given.ndim == 4 and given.shape[2:] == mask.shape
+            return torch.minimum(given, mask) if is_mask else given
+
+        return (hidden, *map(narrowed, others)), {name: narrowed(given) for name, given in options.items()}
 
     def _after(
-        self, index: int, outputs: dict[str, Floats], stored: list[Tensor], layer: nn.Module, _: Any, hidden: Tensor
-    ) -> Tensor:
+        self, index: int, outputs: dict[str, Floats], stored: list[Tensor], layer: nn.Module, _: Any, output: Any
+    ) -> Any:
+        hidden, *others = output if isinstance(output, tuple) else (output,)
         for parameter, data in zip(layer.parameters(), stored, strict=True):
             parameter.data = data
         outputs[layer_name(index)] = hidden[_ISOLATED, self._bundle_runner.recording.outputs(index + 1)[0]].numpy()
-        return self._with_bundle_states(hidden, index + 1)
+        hidden = self._with_bundle_states(hidden, index + 1)
+        return (hidden, *others) if isinstance(output, tuple) else hidden
 
     def _keep_attention(self, index: int, module: nn.Module, _: Any, output: Any) -> None:
         if isinstance(output, tuple):  # Only the attention module returns a pair; its second item is the probabilities.

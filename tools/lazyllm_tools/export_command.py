@@ -17,6 +17,7 @@ from lazyllm_tools.command_line import progress_bar, run_command
 def export_bundle(
     model: Annotated[str, Option(help="A Hub id, a checkpoint folder, or an alias such as smollm2-135m.")],
     out: Annotated[str, Option(help="The folder to write the bundle to.")],
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of a model on the Hub.")] = None,
     target: Annotated[
         str | None, Option(help="onnxruntime or tensorrt. Default: tensorrt if this machine can run it.")
     ] = None,
@@ -42,6 +43,7 @@ def export_bundle(
         export(
             model,
             out,
+            revision=revision,
             target=target,
             dtype=dtype,
             quantize=quantize,

@@ -11,7 +11,8 @@ extern "C" __global__ void attention_logits(
     const Element* key_cache,    // [kv_heads, capacity, head_size]
     const float* key_positions,  // [filled]
     float* logits,               // [heads, window, filled]
-    int window, int heads, int capacity, int head_size, int filled, float scale
+    int window, int heads, int capacity, int head_size, int filled,
+    float scale, float softcap, float sliding_window  // 0 for no cap, or no window
 ) {
     const int slot = blockIdx.x * blockDim.x + threadIdx.x;
     if (slot >= filled) return;
@@ -21,7 +22,8 @@ extern "C" __global__ void attention_logits(
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         for (int row = 0; row < window; ++row) {
             float logit = minus_infinity();
-            if (key_positions[slot] <= positions[row]) {
+            const float distance = positions[row] - key_positions[slot];
+            if (distance >= 0.0f && (sliding_window == 0.0f || distance < sliding_window)) {
                 const Pack* query = (const Pack*)(queries + ((Index)row * heads + head) * head_size);
                 float product = 0.0f;
                 for (int pack = 0; pack < head_size / PACK; ++pack) {
@@ -30,7 +32,7 @@ extern "C" __global__ void attention_logits(
                         product += to_float(left.items[item]) * to_float(right.items[item]);
                     }
                 }
-                logit = product * scale;
+                logit = softcap == 0.0f ? product * scale : softcap * tanhf(product * scale / softcap);
             }
             logits[((Index)head * window + row) * filled + slot] = logit;
         }

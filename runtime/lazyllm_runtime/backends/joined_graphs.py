@@ -17,7 +17,7 @@ from lazyllm_runtime.backends.onnx_nodes import add_prefix, names_read, names_wr
 from lazyllm_runtime.backends.packed_products import pack_products
 
 CACHES = "key_cache", "value_cache"
-_SHARED_INPUTS = "positions", "first_slot", "key_positions", "masked"
+_SHARED_INPUTS = "states", "rows", "positions", "first_slot", "key_positions", "masked"
 
 
 def input_name(layer: int, name: str) -> str:
@@ -40,7 +40,7 @@ def join(layers: Sequence[ModelProto], head: ModelProto) -> ModelProto:
     types["hidden"] = helper.make_tensor_type_proto(state.elem_type, [1, "count", state.shape.dim[1].dim_value])
     written = "hidden", "queries", *CACHES
     kinds = [types[name] for name in written]
-    inputs = [helper.make_value_info(name, types[name]) for name in ("states", "rows", "queries", *_SHARED_INPUTS)]
+    inputs = [helper.make_value_info(name, types[name]) for name in ("queries", *_SHARED_INPUTS)]
     outputs: list[ValueInfoProto] = []
     nodes, passed_on = _gather_as_batch("hidden"), ["hidden", "queries"]
     shared, waiting = _Shared(), _Part([], "", "")
@@ -64,9 +64,9 @@ def join(layers: Sequence[ModelProto], head: ModelProto) -> ModelProto:
         passed_on = results[:2]
 
     prefix, logits = input_name(len(layers), ""), head.graph.output[0].type
-    add_prefix(head.graph, prefix, ())
+    add_prefix(head.graph, prefix, _SHARED_INPUTS)
     weights |= {tensor.name: tensor for tensor in head.graph.initializer}
-    source = _batch_of(head.graph, prefix + "states")
+    source = _batch_of(head.graph, prefix)
     own = _Part(needed_for([prefix + "logits"], head.graph.node, source)[0], source, prefix + "logits")
     body = [*waiting.reading(passed_on[0]), *own.reading(waiting.result or passed_on[0])]
     results = [output_name(len(layers), "logits")]
@@ -114,10 +114,14 @@ class _Part:
 
 def _split(graph: GraphProto, prefix: str, state: TypeProto) -> tuple[_Part, _Part]:
     """At the first state that is all that the rest of the layer needs. If only the last is, the rest is empty."""
-    source = _batch_of(graph, prefix + "states")
-    (result,) = (node.input[0] for node in graph.node if prefix + "hidden" in node.output)
-    stored = {tensor.name for tensor in graph.initializer}
+    source, stored = _batch_of(graph, prefix), {tensor.name for tensor in graph.initializer}
     states = {value.name for value in graph.value_info if _layout(value.type) == _layout(state)}
+    (last,) = (node for node in graph.node if prefix + "hidden" in node.output)
+    if last.op_type == "Gather" and last.input[0] in states:
+        result = last.input[0]
+    else:
+        result = prefix + "batch/result"
+        graph.node.append(helper.make_node("Unsqueeze", [prefix + "hidden", prefix + "batch/axis"], [result]))
     boundary = next(
         name
         for name in names_written(graph.node)
@@ -129,11 +133,15 @@ def _split(graph: GraphProto, prefix: str, state: TypeProto) -> tuple[_Part, _Pa
     return _Part(first, source, boundary), _Part(rest, boundary, result if rest else "")
 
 
-def _batch_of(graph: GraphProto, states: str) -> str:
-    """The name of `states[rows][None]`, which the checkpoint's own code is given."""
-    (rows,) = (node.output[0] for node in graph.node if states in node.input)
-    (batch,) = (node.output[0] for node in graph.node if node.op_type == "Unsqueeze" and rows in node.input)
-    return str(batch)
+def _batch_of(graph: GraphProto, prefix: str) -> str:
+    """Make the graph read its rows as a batch of one, as the checkpoint's own code does, and return its name."""
+    batch, axis = prefix + "batch", prefix + "batch/axis"
+    (gather,) = (node for node in graph.node if "states" in node.input)
+    gather.CopyFrom(helper.make_node("Squeeze", [batch, axis], list(gather.output)))
+    graph.node.insert(0, helper.make_node("Constant", [], [axis], value_ints=[0]))
+    batches = [node.output[0] for node in graph.node if node.op_type == "Unsqueeze" and gather.output[0] in node.input]
+    substitute(graph.node, dict.fromkeys(batches[:1], batch))
+    return batch
 
 
 def _gather_as_batch(result: str) -> list[NodeProto]:

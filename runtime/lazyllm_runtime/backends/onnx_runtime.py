@@ -120,9 +120,9 @@ class _JoinedSession:
         self._run(range(layers.start, stop), working[len(layers) % 2], states=working[0], rows=rows, **shared)
 
     def head(self, states: Array, rows: Array, logits: Array) -> None:
-        """It leaves the row in `states[0]`. The other inputs are still bound, since a layer has run."""
+        """It leaves the row in `states[0]`. The layers' inputs are still bound, and must agree on the count of rows."""
         if not self._runs[self._head.start]:
-            self._run(self._head, states, states=states, rows=rows)
+            self._run(self._head, states, states=states, rows=rows, positions=np.zeros(1, np.float32))
         logits[:] = self._logits
 
     def _run(self, layers: range, hidden: Array, **inputs: Array) -> None:

@@ -7,9 +7,9 @@ import onnxruntime as ort
 
 from lazyllm_runtime.backends.base import Array, Backend, Graph, dtype_name
 from lazyllm_runtime.backends.onnx_runtime import explaining_run_errors, open_session
-from lazyllm_runtime.backends.selection import open_selection
+from lazyllm_runtime.backends.selection import open_selection, selection_graphs
 from lazyllm_runtime.backends.torch_memory import TorchMemory, require_device
-from lazyllm_runtime.bundle import SELECTION_GRAPHS, Bundle
+from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
 
 _PROVIDER = "CUDAExecutionProvider"
@@ -35,14 +35,13 @@ class OnnxRuntimeCudaBackend(Backend):
         self.memory = TorchMemory(require_device(device_name))
         bundle.verify_files(".onnx", ".safetensors")
         self._bundle = bundle
-        self._selection = open_selection(bundle.manifest, self.memory)
+        self._selection = selection_graphs(bundle.manifest, open_selection(bundle.manifest, self.memory))
         self._run_options = ort.RunOptions()
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def graph(self, name: str) -> Graph:
-        if name in SELECTION_GRAPHS:
-            graph: Graph = getattr(self._selection, name)
-            return graph
+        if name in self._selection:
+            return self._selection[name]
         index = self.memory.device.index
         _register_shared_arena(index)
         settings = {"device_id": str(index), "user_compute_stream": str(self.memory.stream_handle)}

@@ -1,28 +1,43 @@
 """The importance, top_k and merge graphs on torch tensors: with our CUDA kernels, or with torch's own operations."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lazyllm_plugins.operations import Buffer, Importance, Launcher, Merge, Operation, TopK
-from lazyllm_runtime.backends.base import dtype_name
+from lazyllm_runtime.backends.base import Graph, dtype_name
 from lazyllm_runtime.backends.torch_memory import TorchMemory
-from lazyllm_runtime.bundle import Manifest
+from lazyllm_runtime.bundle import Manifest, importance_names
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 
 
-class TorchSelection:
-    def __init__(self, scale: float) -> None:
-        self._scale = scale
+def visible_slots(positions: Tensor, key_positions: Tensor, sliding_window: float) -> Tensor:
+    """bool [rows, filled]"""
+    visible = key_positions <= positions[:, None]
+    return visible & (key_positions > positions[:, None] - sliding_window) if sliding_window else visible
 
+
+def soft_capped(logits: Tensor, softcap: float) -> Tensor:
+    return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+
+class TorchSelection:
     def importance(
-        self, queries: Tensor, positions: Tensor, key_cache: Tensor, key_positions: Tensor, scores: Tensor
+        self,
+        kind: Importance,
+        queries: Tensor,
+        positions: Tensor,
+        key_cache: Tensor,
+        key_positions: Tensor,
+        scores: Tensor,
     ) -> None:
         keys = key_cache[0, :, : len(key_positions)].float()
         grouped = queries[-len(positions) :].float().unflatten(1, (len(keys), -1))
-        logits = self._scale * torch.einsum("wkgd,ksd->kgws", grouped, keys).flatten(0, 1)
-        scores.copy_(logits.masked_fill(key_positions > positions[:, None], -torch.inf).softmax(-1).mean(1))
+        logits = soft_capped(kind.scale * torch.einsum("wkgd,ksd->kgws", grouped, keys).flatten(0, 1), kind.softcap)
+        visible = visible_slots(positions, key_positions, kind.sliding_window)
+        scores.copy_(logits.masked_fill(~visible, -torch.inf).softmax(-1).mean(1))
 
     def top_k(self, scores: Tensor, slots: Tensor, places: Tensor, chosen: Tensor) -> None:
         values = scores.mean(0)[slots].nan_to_num(-torch.inf, torch.inf, -torch.inf)
@@ -43,15 +58,20 @@ class TorchSelection:
 
 
 class KernelSelection:
-    def __init__(self, scale: float, memory: TorchMemory, launcher: Launcher) -> None:
-        self._scale = scale
+    def __init__(self, memory: TorchMemory, launcher: Launcher) -> None:
         self._memory = memory
         self._launcher = launcher
 
     def importance(
-        self, queries: Tensor, positions: Tensor, key_cache: Tensor, key_positions: Tensor, scores: Tensor
+        self,
+        kind: Importance,
+        queries: Tensor,
+        positions: Tensor,
+        key_cache: Tensor,
+        key_positions: Tensor,
+        scores: Tensor,
     ) -> None:
-        self._run(Importance(self._scale), [queries, positions, key_cache, key_positions], [scores])
+        self._run(kind, [queries, positions, key_cache, key_positions], [scores])
 
     def top_k(self, scores: Tensor, slots: Tensor, places: Tensor, chosen: Tensor) -> None:
         self._run(TopK(), [scores.mean(0)[slots], places], [chosen])
@@ -84,5 +104,12 @@ def load_kernels(memory: TorchMemory, dtype: str) -> Launcher:
 
 def open_selection(manifest: Manifest, memory: TorchMemory) -> TorchSelection | KernelSelection:
     if memory.device.type == "cuda":
-        return KernelSelection(manifest.attention_scale, memory, load_kernels(memory, manifest.dtype))
-    return TorchSelection(manifest.attention_scale)
+        return KernelSelection(memory, load_kernels(memory, manifest.dtype))
+    return TorchSelection()
+
+
+def selection_graphs(manifest: Manifest, selection: TorchSelection | KernelSelection) -> dict[str, Graph]:
+    graphs: dict[str, Graph] = {"top_k": selection.top_k, "merge": selection.merge}
+    for kind, name in importance_names(manifest.attention).items():
+        graphs[name] = partial(selection.importance, Importance(kind.scale, kind.softcap, kind.sliding_window))
+    return graphs

@@ -1,0 +1,118 @@
+"""Hold the written graphs to the checkpoint's own forward pass, a layer at a time, before the bundle appears.
+
+The reference shares nothing with tracing: it is the unchanged model with eager attention, in float32. Each module has
+its weights only while it runs.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_export.staging import Staging
+from lazyllm_export.widened_graph import WidenedGraph
+from lazyllm_runtime.bundle import ModelShape, layer_name
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.weightless_model import find_layers, set_parameter, weightless_model
+
+Floats = NDArray[np.float32]
+
+_TOKENS = 40
+_TOLERANCES = {"float32": 1e-3, "float16": 4e-3, "bfloat16": 2e-2}
+"""As a share of the largest change that a stage makes to a row. A narrow dtype rounds the graph's constants."""
+
+
+class Verification:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        staging: Staging,
+        shape: ModelShape,
+        dtype: str,
+        weight: Callable[[str], Tensor],
+        report: Callable[[str], None],
+    ) -> None:
+        """`weight` gives a parameter in float32, rounded as the bundle's is."""
+        self._checkpoint, self._staging, self._shape = checkpoint, staging, shape
+        self._tolerance, self._weight, self._report = _TOLERANCES[dtype], weight, report
+        count = min(_TOKENS, shape.max_context)
+        self._token_ids = np.random.default_rng(0).integers(shape.vocab_size, size=count)
+        self._positions = np.arange(shape.max_context - count, shape.max_context, dtype=np.float32)
+        self._states: Floats
+        """The last stage's output in the reference."""
+
+    @torch.no_grad()
+    def run(self) -> None:
+        model = weightless_model(self._checkpoint.config, torch.float32, "eager")
+        layers_name, layers = find_layers(model)
+        layers[0].register_forward_pre_hook(self._check_embedding, with_kwargs=True)
+        for name, module in model.named_modules():
+            if module in layers or not name.startswith(f"{layers_name}."):
+                self._load_while_running(module, name, recurse=module in layers)
+        for index, layer in enumerate(layers):
+            layer.register_forward_hook(partial(self._check_layer, index))
+        token_ids, positions = (torch.from_numpy(each).long()[None] for each in (self._token_ids, self._positions))
+        logits = model(token_ids, attention_mask=torch.ones_like(token_ids), position_ids=positions, use_cache=False)[0]
+        last_row = np.array([len(self._states) - 1])
+        self._compare("head", self._graph("head")(states=self._states, rows=last_row)["logits"], logits[0, -1].numpy())
+
+    def _load_while_running(self, module: nn.Module, prefix: str, recurse: bool) -> None:
+        empty = dict(module.named_parameters(recurse=recurse, remove_duplicate=False))
+
+        def load(*_: Any) -> None:
+            for name in empty:
+                set_parameter(module, name, nn.Parameter(self._weight(f"{prefix}.{name}".lstrip(".")), False))
+
+        def unload(*_: Any) -> None:
+            for name, parameter in empty.items():
+                set_parameter(module, name, parameter)
+
+        module.register_forward_pre_hook(load)
+        module.register_forward_hook(unload)
+
+    def _check_embedding(self, layer: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Any]) -> None:
+        self._states = (arguments[0] if arguments else options["hidden_states"])[0].numpy().copy()
+        found = self._graph("embedding")(token_ids=self._token_ids, positions=self._positions)["hidden"]
+        self._compare("embedding", found, self._states)
+
+    def _check_layer(self, index: int, layer: nn.Module, arguments: Any, output: Any) -> None:
+        """In three calls, as in serving: a prefill, more rows under a mask, and one row."""
+        self._report(f"Checking layer {index}")
+        expected = (output[0] if isinstance(output, tuple) else output)[0].numpy().copy()
+        graph, count, found = self._graph(layer_name(index)), len(expected), []
+        keys = values = np.zeros((1, self._shape.kv_heads, count, self._shape.head_size), np.float32)
+        for call, (start, stop) in enumerate(pairwise(sorted({0, count * 3 // 4, count - 1, count}))):
+            results = graph(
+                states=self._states,
+                rows=np.arange(start, stop),
+                positions=self._positions[start:stop],
+                first_slot=np.array([start]),
+                key_positions=self._positions[:stop],
+                masked=np.array([call == 1]),
+                key_cache=keys,
+                value_cache=values,
+            )
+            keys, values = results["key_cache_out"], results["value_cache_out"]
+            found.append(results["hidden"])
+        self._compare(layer_name(index), np.concatenate(found), expected, self._states)
+        self._states = expected
+
+    def _graph(self, name: str) -> WidenedGraph:
+        return WidenedGraph(self._staging.path(f"{name}.onnx"))
+
+    def _compare(self, stage: str, found: Floats, expected: Floats, before: Floats | float = 0) -> None:
+        # A small change to a large state is itself known only roughly.
+        scale = np.maximum(np.abs(expected - before), np.abs(expected) / 100).max(-1, keepdims=True).clip(1e-20)
+        error = float((np.abs(found - expected) / scale).max()) if found.shape == expected.shape else np.inf
+        if not error <= self._tolerance:
+            raise LazyLLMError(
+                f"{self._checkpoint.name} failed the export's check, so no bundle was written: {stage} differs from "
+                f"the checkpoint's own code by {error:.1e}, above {self._tolerance:g}; the model type "
+                f"{self._checkpoint.config.model_type!r} does something there that is not supported"
+            )
