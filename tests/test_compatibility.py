@@ -39,6 +39,20 @@ def test_a_version_1_bundle_gives_the_same_tokens(backend):
     ]
 
 
+def test_a_version_2_bundle_with_int4_weights_and_stored_policies_gives_the_same_tokens():
+    folder = Path(__file__).parent / "fixtures" / "bundle_v2"
+    messages = [{"role": "user", "content": "Stored bundles and their policies open in later releases."}]
+    exact, integer_kernels = LLM(folder, backend="torch"), LLM(folder)
+    for policy, tokens in {
+        "dense": [168, 176, 46, 176, 66, 148, 154, 2],
+        "default": [168, 176, 46, 176, 66, 148, 154, 2],
+        "retrieval": [164, 94, 6, 86, 231, 176, 75, 152],
+    }.items():
+        assert exact.generate(messages, 8, policy).token_ids == tokens
+        # Those kernels round differently from one processor to another, so fewer tokens are certain.
+        assert integer_kernels.generate(messages, 2, policy).token_ids == tokens[:2]
+
+
 def test_public_names():
     assert {"LLM", "Chunk", "Completion", "Cut", "LazyLLMError", "Policy", "Scorer", "Stats"} <= set(
         lazyllm_runtime.__all__
