@@ -18,8 +18,9 @@ demo: engines/manifest.json
 	grep -q '"retrieval"' engines/manifest.json || $(BIN)/lazyllm-calibrate engines/
 	$(BIN)/python samples/demo.py engines/
 
+# Two processes, whose torch threads would otherwise fight over the cores.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -161,7 +161,21 @@ def tune(model: ir.Model, target: str) -> None:
         rules.append(pattern.RewriteRule(_product_with_transpose, _fused_product))
         model.opset_imports["com.microsoft"] = 1
     pattern.RewriteRuleSet(rules).apply_to_model(model)
+    _widen_norm_inputs(model.graph)
     passes.RemoveUnusedNodesPass()(model)
+
+
+def _widen_norm_inputs(graph: ir.Graph) -> None:
+    """Where a half-precision model scales its norm in float32, torch's fusion drops the cast that both targets need."""
+    for node in list(graph):
+        if node.op_type == "RMSNormalization":
+            states, scale = node.inputs
+            assert states is not None and scale is not None
+            if scale.dtype is not None and states.dtype != scale.dtype:
+                cast = ir.node("Cast", [states], {"to": int(scale.dtype)})
+                cast.outputs[0].dtype = scale.dtype
+                graph.insert_before(node, cast)
+                node.replace_input_with(0, cast.outputs[0])
 
 
 def _marker(model: ir.Model) -> ir.Node:

@@ -72,7 +72,9 @@ def _refuse_features(kind: object, settings: dict[str, Any]) -> None:
     for name, value in settings.items():
         for pattern, feature in _FEATURES.items():
             if value and re.fullmatch(pattern, name):
-                raise LazyLLMError(f"this {kind!r} model has {feature} ({name}), which is not supported")
+                raise LazyLLMError(
+                    f"the {name} setting of this {kind!r} model is for {feature}, which is not supported"
+                )
 
 
 def _refuse_own_code(auto_map: dict[str, Any], own_class: str | None) -> None:

@@ -40,6 +40,7 @@ class Verification:
     ) -> None:
         """`weight` gives a parameter in float32, rounded as the bundle's is."""
         self._checkpoint, self._staging, self._shape = checkpoint, staging, shape
+        self._dtype = dtype
         self._tolerance, self._weight, self._report = _TOLERANCES[dtype], weight, report
         count = min(_TOKENS, shape.max_context)
         self._token_ids = np.random.default_rng(0).integers(shape.vocab_size, size=count)
@@ -104,7 +105,7 @@ class Verification:
         self._states = expected
 
     def _graph(self, name: str) -> WidenedGraph:
-        return WidenedGraph(self._staging.path(f"{name}.onnx"))
+        return WidenedGraph(self._staging.path(f"{name}.onnx"), load_as_written=self._dtype == "float16")
 
     def _compare(self, stage: str, found: Floats, expected: Floats, before: Floats | float = 0) -> None:
         # A small change to a large state is itself known only roughly.

@@ -15,9 +15,8 @@ _HALVES = TensorProto.FLOAT16, TensorProto.BFLOAT16
 class WidenedGraph:
     """It takes caches of any length. Its weights are mapped, and never copied for longer than a call."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, load_as_written: bool) -> None:
         model = onnx.load_from_string(path.read_bytes())
-        _widen(model.graph)
         options = ort.SessionOptions()
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = False
@@ -25,6 +24,9 @@ class WidenedGraph:
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+        if load_as_written:  # Widening would hide a mix of types.
+            ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        _widen(model.graph)
         self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
     def __call__(self, **inputs: NDArray[Any]) -> dict[str, NDArray[Any]]:

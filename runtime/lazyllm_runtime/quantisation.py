@@ -60,7 +60,7 @@ def _fit(blocks: Tensor, bits: int, symmetric: bool) -> tuple[Tensor, ...]:
 
 def _pack(levels: Tensor, bits: int) -> Tensor:
     """A negative level is in two's complement. Of two in a byte, the first is in the low half."""
-    codes = (levels & 2**bits - 1).to(torch.uint8)
+    codes: Tensor = (levels & 2**bits - 1).to(torch.uint8)
     if bits == 8:
         return codes
     codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))

@@ -27,6 +27,11 @@ def assert_matches(llm, model):
     assert_follows_reference(llm, model, WINDOWED_SCORES, length=32, steps=5)
 
 
+def assert_near_in_float16(llm, model):
+    prompt = random_prompt(50)
+    np.testing.assert_allclose(llm.next_logits(prompt, "dense"), last_logits(model, prompt), atol=0.05, rtol=0)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_transformers_and_the_reference(family, tmp_path):
     checkpoint, bundle = family_checkpoint(family, tmp_path), tmp_path / "engines"
@@ -43,10 +48,16 @@ def test_a_family_matches_transformers_and_the_reference(family, tmp_path):
 @pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gpt2"])
 def test_a_family_builds_for_tensorrt(family, tmp_path):
     checkpoint, bundle = family_checkpoint(family, tmp_path), tmp_path / "engines"
-    export(checkpoint, bundle, target="tensorrt", dtype="float32" if family == "gemma3_text" else None)
+    export(checkpoint, bundle, target="tensorrt", dtype="float32" if family == "qwen2" else "float16")
     assert Bundle(bundle).path("layer_01.engine").read_bytes()[1:4] == b"trt"
-    if family == "gemma3_text":
-        assert_matches(LLM(bundle, device="cpu"), load_model(checkpoint))
+    check = assert_matches if family == "qwen2" else assert_near_in_float16
+    check(LLM(bundle, device="cpu"), load_model(checkpoint))
+
+
+def test_a_norm_that_scales_in_float32_runs_in_float16(tmp_path):
+    checkpoint = family_checkpoint("gemma2", tmp_path, num_hidden_layers=2)
+    export(checkpoint, tmp_path / "engines", target="onnxruntime", dtype="float16")
+    assert_near_in_float16(LLM(tmp_path / "engines"), load_model(checkpoint))
 
 
 def test_soft_capping_is_refused_for_tensorrt(tmp_path):

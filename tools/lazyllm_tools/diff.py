@@ -164,7 +164,7 @@ class Diff:
         checkpoint = source_checkpoint(manifest, self._model_name)
         if manifest.quantisation:
             report = Report(
-                f"transformers with the bundle's {manifest.precision} weights, and those with {checkpoint.name}"
+                f"transformers with the bundle's {manifest.precision} weights, checked against {checkpoint.name}"
             )
             model = self._with_own_weights()
             report.faults += self._weight_faults(model, checkpoint)

@@ -25,7 +25,6 @@ from lazyllm_tools.bench.worker import in_worker
 _PRODUCTS = "MatMul", "FusedMatMul", "Gemm", "MatMulNBits"
 _SELECTION = (Request, "_best"), (Scores, "read"), (Executor, "_bring_in_flight")
 """None of them calls another."""
-_RUN = "run_with_iobinding"
 _SIDE = 2048
 
 
@@ -85,8 +84,10 @@ class _Profiler:
         selections: list[float] = []
         calls: list[float] = []
         with ExitStack() as patches:
-            for owner, name, times in [*((*each, selections) for each in _SELECTION), (self._session, _RUN, calls)]:
-                patches.enter_context(patch.object(owner, name, _timing(getattr(owner, name), times)))
+            for owner, name in _SELECTION:
+                patches.enter_context(patch.object(owner, name, _timing(getattr(owner, name), selections)))
+            run = _timing(self._session.run_with_iobinding, calls)
+            patches.enter_context(patch.object(self._session, "run_with_iobinding", run))
             total_s = self._llm.generate(prompt, 1, policy).stats.ttft_s
         return total_s, sum(selections), len(calls)
 

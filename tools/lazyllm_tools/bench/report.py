@@ -129,7 +129,7 @@ def profile_table(profiled: Sequence[tuple[Row, "Profile"]]) -> list[list[str]]:
         rate = (
             f"{each.product_gflops:.0f}, {each.product_gflops / each.machine_gflops:.0%} of {each.machine_gflops:.0f}"
         )
-        cells.append([row.prompt, shortened(row.engine), f"{each.first_token_s:.2f}", *shares, rate])
+        cells.append([row.prompt, shortened(row.engine), f"{each.first_token_s:.3g}", *shares, rate])
     return cells
 
 
