@@ -15,7 +15,7 @@ import torch
 from lazyllm_export.staging import Staging
 from lazyllm_plugins.operations import MAX_WINDOW
 from lazyllm_runtime.backends.tensorrt_support import describe_gpu, import_tensorrt, rtx_runs_on
-from lazyllm_runtime.bundle import EngineBuild, ModelShape
+from lazyllm_runtime.bundle import HEAD_ROWS, EngineBuild, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.executor import working_rows
 
@@ -53,6 +53,7 @@ def profiles(name: str, shape: ModelShape, build: EngineBuild) -> list[dict[str,
         "count": [1, chunk_rows, chunk_rows],
         "filled": [1, typical, context],
         "window": [1, 1, min(MAX_WINDOW, chunk_rows)],
+        "predictions": [1, 1, HEAD_ROWS],
         "candidates": [1, typical, context],
         "kept": [1, max(1, typical // 2), context],
         **{dimension: [0, chunk_rows, chunk_rows] for dimension in ("in_flight", "leaving", "returning")},

@@ -17,15 +17,18 @@ from lazyllm_export.support import context_length
 from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
 from lazyllm_export.weights import Weight, copy_weights, rounded_weight
+from lazyllm_runtime.backends.onnx_nodes import queries_graph
 from lazyllm_runtime.bundle import (
     DTYPES,
     FORMAT_VERSION,
+    HEAD_ROWS,
     QUANTISED_BITS,
     TARGETS,
     Manifest,
     Quantisation,
     graph_names,
     layer_name,
+    queries_name,
     weights_role,
 )
 from lazyllm_runtime.errors import LazyLLMError, require_path
@@ -117,6 +120,9 @@ class _Export:
             self._report(f"Layer {index}")
             layer, own_names = graphs.layer(index)
             self._write_graphs(staging, {layer_name(index): layer}, own_names)
+            if self._build:  # ONNX Runtime's back ends cut it from the layer themselves.
+                queries = queries_graph(ir.to_proto(layer.model))
+                staging.path(f"{queries_name(index)}.onnx").write_bytes(queries.SerializeToString())
 
         with refusing_failures(self._checkpoint.config, "the check of its graphs"):
             Verification(self._checkpoint, staging, shape, self._dtype, self._rounded_weight, self._report).run()
@@ -138,6 +144,7 @@ class _Export:
             files=staging.files(),
             quantisation=Quantisation(self._bits, graphs.kept) if self._bits else None,
             attention=graphs.attention,
+            head_rows=HEAD_ROWS,
         )
 
     def _write_graphs(self, staging: Staging, graphs: Mapping[str, Traced], own_names: Mapping[str, str]) -> None:

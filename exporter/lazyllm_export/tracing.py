@@ -56,7 +56,7 @@ def trace_head(skeleton: Skeleton) -> Traced:
         return skeleton.logits(states.index_select(0, rows))
 
     states = _example_states(skeleton), "tokens"
-    return _trace(skeleton, logits, {}, "logits", states=states, rows=(torch.arange(1), None))
+    return _trace(skeleton, logits, {}, "logits", states=states, rows=(torch.arange(2), "predictions"))
 
 
 def _example_states(skeleton: Skeleton) -> Tensor:
@@ -82,21 +82,21 @@ def _trace(
     function: Callable[..., Tensor],
     layer_parameters: dict[str, nn.Parameter],
     output: str,
-    **inputs: tuple[Tensor, str | None],
+    **inputs: tuple[Tensor, str],
 ) -> Traced:
-    """`inputs` gives each input's example, and the name of its first dimension if that is dynamic."""
+    """`inputs` gives each input's example, and the name of its first dimension, which is dynamic."""
     # As inputs, weights cannot be folded into the graph. These examples are never touched, so they take no memory.
     weights = {
         name: torch.empty(parameter.shape, dtype=parameter.dtype)
         for name, parameter in (skeleton.parameters(None) | layer_parameters).items()
     }
-    dimensions = {name: torch.export.Dim(name) for _, name in inputs.values() if name}
+    dimensions = {name: torch.export.Dim(name) for _, name in inputs.values()}
     with _quiet():
         program = torch.export.export(
             _WeightsAsInputs(skeleton.model, function, list(weights)),
             ([example for example, _ in inputs.values()], list(weights.values())),
             dynamic_shapes=(
-                [{0: dimensions[name]} if name else None for _, name in inputs.values()],
+                [{0: dimensions[name]} for _, name in inputs.values()],
                 [None] * len(weights),
             ),
             strict=False,
@@ -107,7 +107,7 @@ def _trace(
     assert exported is not None
     graph = exported.model.graph
     for value, (_, dimension) in zip(graph.inputs, inputs.values(), strict=False):
-        if dimension and value.shape:
+        if value.shape:
             value.shape = ir.Shape([dimension, *value.shape[1:]])
     weight_values = dict(zip(weights, list(graph.inputs)[len(inputs) :], strict=True))
     for value in weight_values.values():

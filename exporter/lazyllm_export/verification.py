@@ -60,8 +60,9 @@ class Verification:
             layer.register_forward_hook(partial(self._check_layer, index))
         token_ids, positions = (torch.from_numpy(each).long()[None] for each in (self._token_ids, self._positions))
         logits = model(token_ids, attention_mask=torch.ones_like(token_ids), position_ids=positions, use_cache=False)[0]
-        last_row = np.array([len(self._states) - 1])
-        self._compare("head", self._graph("head")(states=self._states, rows=last_row)["logits"], logits[0, -1].numpy())
+        rows = np.arange(len(self._states))[-2:]
+        found = self._graph("head")(states=self._states, rows=rows)["logits"]
+        self._compare("head", found.reshape(len(rows), -1), logits[0, -2:].numpy())
 
     def _load_while_running(self, module: nn.Module, prefix: str, recurse: bool) -> None:
         empty = dict(module.named_parameters(recurse=recurse, remove_duplicate=False))

@@ -1,8 +1,20 @@
 """Run an exported bundle with LazyLLM. The names below are the public interface; the submodules are internal."""
 
-from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
 from lazyllm_runtime.llm import LLM
-from lazyllm_runtime.policy import Cut, Policy, Scorer
-from lazyllm_runtime.results import Chunk, Completion, Stats
+from lazyllm_runtime.policy import CritiPrefill, Cut, Policy, Scorer
+from lazyllm_runtime.results import Answer, Chunk, Completion, Stats
 
-__all__ = ["LLM", "Chunk", "Completion", "Cut", "LazyLLMError", "Policy", "Scorer", "Stats"]
+__all__ = [
+    "LLM",
+    "Answer",
+    "Chunk",
+    "Completion",
+    "CritiPrefill",
+    "Cut",
+    "LazyLLMError",
+    "Policy",
+    "RequestCancelledError",
+    "Scorer",
+    "Stats",
+]

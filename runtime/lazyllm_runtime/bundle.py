@@ -22,6 +22,7 @@ from lazyllm_runtime.text_files import read_json
 FORMAT_NAME = "lazyllm-trt bundle"
 FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
+HEAD_ROWS = 64
 TARGETS = ("onnxruntime", "tensorrt")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 QUANTISED_BITS = {"int8": 8, "int4": 4}
@@ -103,6 +104,8 @@ class Manifest:
     quantisation: Quantisation | None = None
     attention: list[Attention] = field(default_factory=list)
     """By layer. Version 1 has only `attention_scale`, from which the reader fills this in."""
+    head_rows: int = field(default_factory=lambda: 1)
+    """The most rows whose logits the head gives in one call."""
 
     @property
     def precision(self) -> str:
@@ -115,6 +118,11 @@ class Manifest:
 
 def layer_name(index: int) -> str:
     return f"layer_{index:02d}"
+
+
+def queries_name(index: int) -> str:
+    """The start of a layer, up to its queries."""
+    return f"queries_{index:02d}"
 
 
 def weights_role(graph: str) -> str:
@@ -130,7 +138,7 @@ def importance_names(attention: Sequence[Attention]) -> dict[Attention, str]:
 
 
 def graph_names(attention: Sequence[Attention]) -> list[str]:
-    layers = map(layer_name, range(len(attention)))
+    layers = [name(index) for name in (layer_name, queries_name) for index in range(len(attention))]
     return ["embedding", "head", *importance_names(attention).values(), "top_k", "merge", *layers]
 
 
@@ -239,6 +247,8 @@ def _check_values(manifest: Manifest) -> None:
     for name, size in asdict(manifest.shape).items():
         if not 0 < size <= 2**24:  # Positions are float32, which counts exactly up to here.
             raise ValueError(f"{name} is {size}")
+    if not 0 < manifest.head_rows <= HEAD_ROWS:
+        raise ValueError(f"head_rows is {manifest.head_rows}")
     if manifest.quantisation and manifest.precision not in QUANTISED_BITS:
         raise ValueError(f"bits is {manifest.quantisation.bits}")
     # The package is imported by this name.

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyllm_runtime.backends.base import Array
+
 Indices = NDArray[np.int64]
 
 HIDDEN = np.finfo(np.float32).max
@@ -27,15 +29,33 @@ class Batch:
     """False if each row sees exactly the slots up to its own, so that a causal kernel needs no mask."""
 
 
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens that have passed the first stretch of layers, copied out of the executor's buffers."""
+
+    caches: Array
+    """[layers, 2, kv_heads, tokens, head_size]"""
+    states: Array | None = None
+    """[tokens, hidden] None if no layer follows."""
+
+    def __len__(self) -> int:
+        return int(self.caches.shape[3])
+
+    def first(self, count: int) -> "Span":
+        return Span(self.caches[:, :, :, :count], None if self.states is None else self.states[:count])
+
+
 class CacheIndex:
     """The slots of the layers between two cuts, which always hold the same tokens in the same order.
 
     Keys are stored after rotation, so their order is free: a revived token is appended like any other.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._token_in_slot = np.empty(capacity, np.int64)
-        self.slot_of_token = np.empty(capacity, np.int64)
+    def __init__(self, positions: NDArray[np.float32]) -> None:
+        """`positions` are those of every token that may come."""
+        self._positions = positions
+        self._token_in_slot = np.empty(len(positions), np.int64)
+        self.slot_of_token = np.empty(len(positions), np.int64)
         self._filled = 0
 
     @property
@@ -48,7 +68,7 @@ class CacheIndex:
         first_slot, self._filled = self._filled, self._filled + len(tokens)
         self._token_in_slot[first_slot : self._filled] = tokens
         self.slot_of_token[tokens] = np.arange(first_slot, self._filled)
-        cached = self.tokens
-        key_positions = np.where(selected[cached], cached.astype(np.float32), HIDDEN)
-        masked = bool((key_positions[:first_slot] > tokens[0]).any())
-        return Batch(tokens, tokens.astype(np.float32), first_slot, key_positions, masked)
+        cached, positions = self.tokens, self._positions[tokens]
+        key_positions = np.where(selected[cached], self._positions[cached], HIDDEN)
+        masked = bool((key_positions[:first_slot] > positions[0]).any())
+        return Batch(tokens, positions, first_slot, key_positions, masked)

@@ -14,6 +14,10 @@ class LazyLLMError(Exception):
     """Something the user can put right. The message names the cause."""
 
 
+class RequestCancelledError(LazyLLMError):
+    """The request's `cancel` event was set, or its LLM was closed."""
+
+
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
     """Wraps the imports that the base install lacks."""

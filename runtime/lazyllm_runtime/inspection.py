@@ -1,5 +1,6 @@
 """An LLM that shows its workings, for calibration and for --explain."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -53,8 +54,9 @@ class InspectedLLM(LLM):
     def logits_along(self, prompt: list[int], reply: list[int], policy: Policy, most: int) -> Iterator[Logits]:
         """The logits before each token of `reply`, as if the model had chosen it. The caller may append to `reply`."""
         request = self._new_request(policy, prompt, most)
-        for index in range(most):
-            yield self._step(request, [reply[index - 1]] if index else prompt, first=index == 0)
+        with self._turns.finishing(request):
+            for index in range(most):
+                yield self._step(request, [reply[index - 1]] if index else prompt)
 
     @contextmanager
     def watching(self, windows: Sequence[int]) -> Iterator[Attention]:
@@ -66,9 +68,9 @@ class InspectedLLM(LLM):
         finally:
             self._executor.watched = None
 
-    def _step(self, request: Request, token_ids: list[int], first: bool) -> Logits:
-        before = request.prompt_depths()
-        logits = super()._step(request, token_ids, first)
+    def _step(self, request: Request, token_ids: list[int], cancel: threading.Event | None = None) -> Logits:
+        before, first = request.prompt_depths(), not request.started
+        logits = super()._step(request, token_ids, cancel)
         depths = request.prompt_depths()
         if first:
             self.prompt_ids, self.prefill_depths, self.revivals = token_ids, depths, []

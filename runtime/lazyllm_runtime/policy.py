@@ -14,6 +14,7 @@ from lazyllm_runtime.errors import LazyLLMError, require_fields, require_integer
 MAX_SCORERS = 64
 _MAX_TOKENS = 2**24
 _MAX_SPAN = 4096
+_MAX_SEGMENT = 1024  # The fewest rows that any back end takes in one call.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,32 @@ class Scorer:
 
 
 @dataclass(frozen=True)
+class CritiPrefill:
+    """In prefill, each segment of queries attends only to itself and its most critical blocks of keys. In tokens."""
+
+    segment: int = 512
+    block: int = 32
+    budget: int = 2048
+    threshold: int = 4096
+    """Segments within this many first tokens stay dense."""
+    blend: float = 0.75
+    """The weight of a layer's own criticality, against that of the layer before."""
+
+    def __post_init__(self) -> None:
+        for name, least, most in (
+            ("segment", 2, _MAX_SEGMENT),
+            ("block", 1, _MAX_SEGMENT),
+            ("budget", 1, _MAX_TOKENS),
+            ("threshold", 0, _MAX_TOKENS),
+        ):
+            object.__setattr__(self, name, require_integer(name, getattr(self, name), least, most))
+        object.__setattr__(self, "blend", require_share("blend", self.blend))
+        for name in "segment", "budget":
+            if getattr(self, name) % self.block:
+                raise LazyLLMError(f"{name} ({getattr(self, name)}) must be a multiple of block ({self.block})")
+
+
+@dataclass(frozen=True)
 class Policy:
     """Cuts, held in layer order. With none, this is the dense model; with nothing else, LazyLLM as published."""
 
@@ -76,8 +103,11 @@ class Policy:
     """The most tokens that a cut revives in a step. None: every step selects afresh."""
     min_keep: int = 0
     min_prompt_tokens: int = 0
+    critiprefill: CritiPrefill | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.critiprefill, CritiPrefill | None):
+            raise LazyLLMError("a Policy's critiprefill must be a CritiPrefill")
         for name, kind in ("cuts", Cut), ("scorers", Scorer):
             if not _is_list(items := getattr(self, name)) or not all(isinstance(item, kind) for item in items):
                 raise LazyLLMError(f"a Policy's {name} must be a list of {kind.__name__}")
@@ -107,7 +137,12 @@ def kept_count(cut: Cut, prompt_tokens: int) -> int:
 
 
 def policy_from_json(content: object) -> Policy:
-    given = dict(require_fields("the policy", content, ["cuts"], [field.name for field in fields(Policy)[1:]]))
+    given = dict(require_fields("the policy", content, [], [field.name for field in fields(Policy)]))
+    if given.get("critiprefill") is not None:
+        names = [field.name for field in fields(CritiPrefill)]
+        given["critiprefill"] = CritiPrefill(**require_fields("critiprefill", given["critiprefill"], [], names))
+    elif "cuts" not in given:
+        raise LazyLLMError("the policy lacks the field 'cuts'")
     for name, kind in ("cuts", Cut), ("scorers", Scorer):
         if not _is_list(items := given.get(name, [])):
             raise LazyLLMError(f"the policy's {name} must be a list, not {reprlib.repr(items)}")
@@ -123,7 +158,7 @@ def policy_to_json(policy: Policy) -> dict[str, Any]:
     """What `policy_from_json` reads, without the fields that are at their defaults."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, Policy | Scorer | Cut):
+        if isinstance(value, Policy | Scorer | Cut | CritiPrefill):
             given = ((field, getattr(value, field.name)) for field in fields(value))
             return {field.name: plain(item) for field, item in given if item != field.default}
         return [plain(item) for item in value] if _is_list(value) else value

@@ -8,12 +8,13 @@ from typing import Any
 
 from lazyllm_runtime.bundle import Manifest, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.policy import Cut, Policy, policy_from_json
+from lazyllm_runtime.policy import CritiPrefill, Cut, Policy, policy_from_json
 from lazyllm_runtime.text_files import parse_json, read_json
 
 PolicyLike = Policy | Mapping[str, Any] | str | os.PathLike[str]
 
 DENSE, PAPER, DEFAULT, RETRIEVAL = "dense", "paper", "default", "retrieval"
+CRITIPREFILL = "critiprefill"
 
 
 def paper_policy(layer_count: int) -> Policy:
@@ -51,9 +52,11 @@ def _from_string(text: str, manifest: Manifest) -> Policy:
         return stored_default(manifest)
     if text in manifest.policies:
         return _stored(text, manifest)
+    if text == CRITIPREFILL:
+        return Policy(critiprefill=CritiPrefill())
     if text == RETRIEVAL:
         raise LazyLLMError(f"this bundle has no {RETRIEVAL!r} policy until lazyllm-calibrate has been run on it")
-    names = ", ".join(map(repr, [DENSE, PAPER, *manifest.policies]))
+    names = ", ".join(map(repr, [DENSE, PAPER, CRITIPREFILL, *manifest.policies]))
     raise LazyLLMError(
         f"no policy or policy file is named {reprlib.repr(text)}; use {names} or the path of a JSON file"
     )

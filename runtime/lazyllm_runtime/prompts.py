@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,26 +63,41 @@ class PromptEncoder:
             )
         return self._checked(items)
 
-    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+    def around(self, preamble: str) -> tuple[list[int], str]:
+        """The tokens that open a prompt with `preamble`, and the text that closes it: a user's turn, if it can."""
+        text, name = preamble + "\n\n", "the preamble"
+        if not self._chat_template:
+            return self._checked(self._tokenize(text, add_special_tokens=True, name=name), name), "\n"
+        mark = uuid4().hex
+        chat = render_chat(self._chat_template, [{"role": "user", "content": text + mark}], self._special_tokens)
+        opening, _, closing = chat.partition(mark)
+        return self.piece(opening, name), closing
+
+    def piece(self, text: str, name: str = "the prompt") -> list[int]:
+        """From the middle of a prompt. Errors call it `name`."""
+        return self._checked(self._tokenize(text, add_special_tokens=False, name=name), name)
+
+    def _tokenize(self, text: str, add_special_tokens: bool, name: str = "the prompt") -> list[int]:
         if self.tokenizer is None:
             raise LazyLLMError("this bundle has no tokenizer, so it takes only token ids, from Python")
         if len(text) > (limit := max_prompt_characters(self._shape.max_context)):
             raise PromptTooLongError(
-                f"the prompt has {len(text)} characters, and the limit is {limit} "
+                f"{name} has {len(text)} characters, and the limit is {limit} "
                 f"for this bundle's context of {self._shape.max_context} tokens"
             )
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise LazyLLMError(f"the prompt is not valid Unicode at character {error.start}") from None
-        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            raise LazyLLMError(f"{name} is not valid Unicode at character {error.start}") from None
+        # Unlike encode, this lets other threads run.
+        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def _checked(self, token_ids: Sequence[Any]) -> list[int]:
+    def _checked(self, token_ids: Sequence[Any], name: str = "the prompt") -> list[int]:
         if not token_ids:
-            raise LazyLLMError("the prompt is empty once tokenised")
+            raise LazyLLMError(f"{name} is empty once tokenised")
         if len(token_ids) > self._shape.max_context:
             raise PromptTooLongError(
-                f"the prompt has {len(token_ids)} tokens, but this bundle's context holds {self._shape.max_context}"
+                f"{name} has {len(token_ids)} tokens, but this bundle's context holds {self._shape.max_context}"
             )
         for index, token in enumerate(token_ids):
             if isinstance(token, bool) or not isinstance(token, int | Integral):

@@ -15,6 +15,8 @@ class Stats:
     """Tokens that each layer computed before the first token."""
     prompt_computed: float
     """Share of prompt tokens x layers computed by the end, revivals included."""
+    reused_tokens: int = 0
+    """Prompt tokens that came from the prefix cache or a document cache. That work is not in the two above."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Completion:
     """The generated tokens, with the one that ended the answer."""
     finish_reason: Literal["stop", "length"]
     stats: Stats
+
+
+@dataclass(frozen=True)
+class Answer(Completion):
+    documents: list[int]
+    """The indices of the documents that it drew on, the most salient first."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ none of that is written in this project. It needs torch, so the base install nev
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from torch import Tensor, nn
@@ -40,10 +40,12 @@ class Skeleton:
         self.model = _model_with_delegated_attention(config, dtype)
         self._layers_name, self.layers = find_layers(self.model)
         _freeze_rotary_frequencies(self.model)
-        token = torch.zeros(1, dtype=torch.int64)
-        call = self.layer_calls(token, token.float(), 1)[0]
-        with attending_with(lambda query, *_: query.transpose(1, 2)):
+        token, attend = torch.zeros(1, dtype=torch.int64), Mock(side_effect=lambda query, *_: query.transpose(1, 2))
+        call = self.layer_calls(token, token, 1)[0]
+        with attending_with(attend):
             self._layers_return_tuples = isinstance(self.layers[0](*call[0], **call[1]), tuple)
+        if not attend.called:
+            raise _not_delegated(config)
 
     def layer_prefix(self, index: int) -> str:
         return f"{self._layers_name}.{index}."
@@ -83,9 +85,9 @@ class Skeleton:
         return batch[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[1, hidden] -> float32 [vocab]"""
-        token, returned = torch.zeros(1, dtype=torch.int64, device=hidden.device), self._as_returned(hidden[None])
-        return self._run_with_layers_as(lambda *_, **__: returned, token, token).flatten().float()
+        """[rows, hidden] -> float32 [rows x vocab]"""
+        tokens, returned = torch.zeros_like(hidden[:, 0], dtype=torch.int64), self._as_returned(hidden[None])
+        return self._run_with_layers_as(lambda *_, **__: returned, tokens, tokens).flatten().float()
 
     def _as_returned(self, hidden: Tensor) -> Any:
         return (hidden, None) if self._layers_return_tuples else hidden
@@ -108,11 +110,15 @@ def _model_with_delegated_attention(config: PreTrainedConfig, dtype: torch.dtype
         raise LazyLLMError(f"config.json describes no valid model: {type(error).__name__}: {error}") from error
     model.set_attn_implementation(IMPLEMENTATION)
     if model.config._attn_implementation != IMPLEMENTATION:
-        raise LazyLLMError(
-            f"the model type {config.model_type!r} is not supported: "
-            "its attention does not go through transformers' AttentionInterface"
-        )
+        raise _not_delegated(config)
     return model
+
+
+def _not_delegated(config: PreTrainedConfig) -> LazyLLMError:
+    return LazyLLMError(
+        f"the model type {config.model_type!r} is not supported: it has a state-space or recurrent layer, "
+        "or attention that does not go through transformers' AttentionInterface"
+    )
 
 
 def _freeze_rotary_frequencies(model: nn.Module) -> None:

@@ -4,10 +4,11 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+from uuid import uuid4
 
 from lazyllm_runtime.errors import LazyLLMError
 
@@ -56,12 +57,13 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
         raise LazyLLMError(f"cannot read {path}: {error.strerror}") from None
 
 
-def replace_text(path: Path, text: str) -> None:
-    """Write the whole of `text`, or leave `path` as it was."""
-    partial = path.with_name(f".lazyllm-{os.getpid()}.partial")
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """`path` gets the whole of what is written, or stays as it was."""
+    partial = path.parent / f".lazyllm-{uuid4().hex}.partial"
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -70,6 +72,11 @@ def replace_text(path: Path, text: str) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
 
 
 def parse_json(text: str, name: str, is_line: bool = False) -> Any:

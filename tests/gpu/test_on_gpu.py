@@ -25,7 +25,7 @@ DEVICE = "cuda"
 @pytest.mark.parametrize(("check", "dtype"), CASES)
 def test_kernels_match_numpy(check, dtype):
     memory = TorchMemory(require_device(DEVICE))
-    kernels = KernelSelection(1.0, memory, load_kernels(memory, dtype))
+    kernels = KernelSelection(memory, load_kernels(memory, dtype))
 
     def on_device(array):
         tensor = memory.zeros(array.shape, array.dtype.name)

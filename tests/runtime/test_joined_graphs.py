@@ -20,13 +20,14 @@ def joined_graph(bundle):
     return join(layers, head).graph
 
 
-def test_an_mlp_waits_for_the_next_layer_and_no_weight_is_used_twice(bundle):
+def test_an_mlp_has_a_gate_of_its_own_and_no_weight_is_used_twice(bundle):
     gates = [node for node in joined_graph(bundle).node if node.op_type == "If"]
     weights = [[name for name in names_read(gate) if name.endswith("proj.weight")] for gate in gates]
-    for index, names in enumerate(weights):
+    assert weights.pop() == [] and len(weights) == 2 * LAYERS
+    for gate, names in enumerate(weights):
         mlp, attention = ([name.partition("/")[0] for name in names if part in name] for part in ("mlp", "self_attn"))
-        assert mlp == [str(index - 1)] * 3 * (index > 0)
-        assert attention == [str(index)] * 4 * (index < LAYERS)
+        layer = str(gate // 2)
+        assert (attention, mlp) == (([], [layer] * 3) if gate % 2 else ([layer] * 4, []))
 
 
 def test_rotary_angles_are_computed_once(bundle):

@@ -134,14 +134,6 @@ def test_the_default_is_paper_and_says_so_once(bundle, caplog):
     assert caplog.text.count("not calibrated") == 1
 
 
-def test_a_stream_that_lost_its_caches_fails_instead_of_going_wrong(llm):
-    stream = llm.stream("first", 5, "dense")
-    next(stream)
-    llm.next_logits("second", "dense")
-    with pytest.raises(LazyLLMError, match="one request at a time"):
-        next(stream)
-
-
 def test_threads_that_generate_take_turns(llm):
     def answer(seed):
         return llm.generate(random_prompt(30, seed), 10, "paper").token_ids

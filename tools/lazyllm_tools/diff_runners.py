@@ -60,8 +60,8 @@ def stage_names(layers: int) -> list[str]:
 class _RecordingExecutor(Executor):
     recording: Recording
 
-    def embed(self, token_ids: Indices, tokens: Indices) -> None:
-        super().embed(token_ids, tokens)
+    def embed(self, token_ids: Indices, tokens: Indices, positions: NDArray[np.float32]) -> None:
+        super().embed(token_ids, tokens, positions)
         self.recording.token_ids += token_ids.tolist()
         self._record_states(0, tokens)
 

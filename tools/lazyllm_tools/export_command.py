@@ -17,15 +17,11 @@ from lazyllm_tools.command_line import progress_bar, run_command
 def export_bundle(
     model: Annotated[str, Option(help="A Hub id, a checkpoint folder, or an alias such as smollm2-135m.")],
     out: Annotated[str, Option(help="The folder to write the bundle to.")],
-    revision: Annotated[str | None, Option(help="A branch, tag or commit of a model on the Hub.")] = None,
     target: Annotated[
         str | None, Option(help="onnxruntime or tensorrt. Default: tensorrt if this machine can run it.")
     ] = None,
     dtype: Annotated[
         str | None, Option(help="float32, float16 or bfloat16. Default: float16 for tensorrt, else float32.")
-    ] = None,
-    quantize: Annotated[
-        str | None, Option(help="int8 or int4: smaller and faster weights, at a cost in accuracy. Default: neither.")
     ] = None,
     max_context: Annotated[
         int | None, Option(help="Tokens that the caches hold, prompt and answer together. Default: the model's limit.")
@@ -34,6 +30,10 @@ def export_bundle(
     force: Annotated[
         bool, Option("--force", help="Write into a folder that is not empty, replacing only the bundle in it.")
     ] = False,
+    quantize: Annotated[
+        str | None, Option(help="int8 or int4: smaller and faster weights, at a cost in accuracy. Default: neither.")
+    ] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of a model on the Hub.")] = None,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle of per-layer graphs, and calibrate it."""
     with needing_extra("export"):

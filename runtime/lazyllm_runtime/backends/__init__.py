@@ -30,7 +30,8 @@ def open_backend(
             from lazyllm_runtime.backends.torch_memory import require_device
         return TorchBackend(bundle, require_device(device), threads)
     if backend == "onnxruntime" and device == "cpu":
-        from lazyllm_runtime.backends.onnx_runtime import JoinedBackend, OnnxRuntimeBackend
+        from lazyllm_runtime.backends.joined_session import JoinedBackend
+        from lazyllm_runtime.backends.onnx_runtime import OnnxRuntimeBackend
 
         joined = bundle.manifest.target == backend and not as_stored
         return (JoinedBackend if joined else OnnxRuntimeBackend)(bundle, threads)

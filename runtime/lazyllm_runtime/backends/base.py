@@ -1,17 +1,18 @@
 """What a back end supplies: buffers, and a way to run each of the bundle's graphs on them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.bundle import DTYPES, layer_name
+from lazyllm_runtime.bundle import DTYPES, layer_name, queries_name
 
 Array = Any
-"""A numpy array or a torch tensor. Shared code only slices, reshapes and fills it."""
+"""A numpy array or a torch tensor. Shared code only indexes, reshapes and fills it."""
 
 Graph = Callable[..., None]
 """Takes its inputs and outputs by the names in docs/formats.md, and writes the outputs in place."""
@@ -30,8 +31,12 @@ class Memory:
         return part
 
     def download(self, array: Array) -> NDArray[Any]:
-        """A copy on the host. This is the only call that waits for the device."""
+        """A copy on the host. It waits for the device."""
         return np.array(array)
+
+    def extremes(self, array: Array, axis: int) -> NDArray[np.float64]:
+        """The minima and the maxima, stacked, on the host. It waits for the device too."""
+        return np.stack([array.min(axis), array.max(axis)]).astype(np.float64)
 
     def active(self) -> AbstractContextManager[None]:
         """Wraps all work on the buffers."""
@@ -50,7 +55,10 @@ class Backend(ABC):
     def graph(self, name: str) -> Graph: ...
 
     def stretch(self, layer_count: int) -> Graph:
-        """Runs consecutive layers on `working[0][rows]`. They take turns to write `working[1]` and `working[0]`."""
+        """Runs consecutive layers on `working[0][rows]`. They take turns to write `working[1]` and `working[0]`.
+
+        `between_layers` may raise. `asked` says that the graph from `queries` has just run on the same rows.
+        """
         graphs = [self.graph(layer_name(index)) for index in range(layer_count)]
 
         def run(
@@ -58,11 +66,14 @@ class Backend(ABC):
             working: Sequence[Array],
             rows: Array,
             every_row: Array,
-            caches: Sequence[tuple[Array, Array]],
+            caches: Mapping[int, tuple[Array, Array]],
+            between_layers: Callable[[], None],
+            asked: bool,
             **shared: Array,
         ) -> None:
             hidden = [each[: len(rows)] for each in working]
             for turn, layer in enumerate(layers):
+                between_layers()
                 keys, values = caches[layer]
                 graphs[layer](
                     states=working[turn % 2],
@@ -74,6 +85,15 @@ class Backend(ABC):
                     value_cache_out=values,
                     **shared,
                 )
+
+        return run
+
+    def queries(self) -> Graph:
+        """Gives the queries that a layer is about to have. Only CritiPrefill asks, so each graph opens on first use."""
+        graph = cache(self.graph)
+
+        def run(layer: int, working: Sequence[Array], rows: Array, every_row: Array, **shared: Array) -> None:
+            graph(queries_name(layer))(states=working[0], rows=rows, **shared)
 
         return run
 

@@ -4,7 +4,7 @@ Two things change on the way, and neither changes a result:
 
 - What every layer derives from the positions alone, such as rotary angles, is computed once.
 - The boundary between layers moves back to just after attention. What follows it, the MLP, treats each row alone, so it
-  can wait: it runs at the start of the next layer, or of the head, for the rows that get there.
+  can wait: it has a gate of its own, and runs just before the next layer, or the head, for the rows that get there.
 """
 
 import hashlib
@@ -20,31 +20,44 @@ CACHES = "key_cache", "value_cache"
 _SHARED_INPUTS = "states", "rows", "positions", "first_slot", "key_positions", "masked"
 
 
+def gate_name(gate: int) -> str:
+    """A bool input. Gate 2n is layer n to the end of attention, 2n + 1 is the rest of it, and the last is the head."""
+    return f"runs/{gate}"
+
+
 def input_name(layer: int, name: str) -> str:
-    """Each layer has its own caches, and a bool `runs`."""
+    """Each layer has its own caches."""
     return f"{layer}/{name}"
 
 
-def output_name(layer: int, name: str) -> str:
-    """Each layer writes its caches, `hidden [1, count, hidden_size]` and `queries`.
+def output_name(gate: int, name: str) -> str:
+    """Each half writes `hidden [1, count, hidden_size]`, and the first also the layer's caches and `queries`.
 
-    Bind the caches to their inputs, and the others to the same memory in every layer: then skipping one copies nothing.
+    Bind the caches to their inputs, and the others to the same memory in every gate: then skipping one copies nothing.
     """
-    return f"{layer}/{name}/result"
+    return f"result/{gate}/{name}"
 
 
 def join(layers: Sequence[ModelProto], head: ModelProto) -> ModelProto:
-    """The head counts as one more layer, with only `runs` of its own. The arguments are taken apart."""
+    """The arguments are taken apart."""
     types = {value.name: value.type for value in (*layers[0].graph.input, *layers[0].graph.output)}
     state = types["states"].tensor_type
     types["hidden"] = helper.make_tensor_type_proto(state.elem_type, [1, "count", state.shape.dim[1].dim_value])
-    written = "hidden", "queries", *CACHES
-    kinds = [types[name] for name in written]
-    inputs = [helper.make_value_info(name, types[name]) for name in ("queries", *_SHARED_INPUTS)]
+    types["logits"] = head.graph.output[0].type
+    inputs = [helper.make_value_info(name, types[name]) for name in ("queries", "logits", *_SHARED_INPUTS)]
     outputs: list[ValueInfoProto] = []
-    nodes, passed_on = _gather_as_batch("hidden"), ["hidden", "queries"]
-    shared, waiting = _Shared(), _Part([], "", "")
+    nodes, shared = _gather_as_batch("hidden"), _Shared()
+    latest = {name: name for name in ("hidden", "queries", "logits")}
     weights: dict[str, TensorProto] = {}
+
+    def add_gate(gate: int, part: _Part, computed: Mapping[str, str]) -> None:
+        body = shared.take_from(part.reading(latest["hidden"]), weights)
+        results, kinds = [output_name(gate, name) for name in computed], [types[name] for name in computed]
+        unchanged = [latest[name] for name in computed]
+        nodes.append(_gate(gate_name(gate), body, list(computed.values()), unchanged, results, kinds, weights))
+        inputs.append(helper.make_tensor_value_info(gate_name(gate), TensorProto.BOOL, [1]))
+        outputs.extend(map(helper.make_value_info, results, kinds))
+        latest.update(zip(computed, results, strict=True))
 
     for index, layer in enumerate(layers):
         prefix = input_name(index, "")
@@ -52,30 +65,20 @@ def join(layers: Sequence[ModelProto], head: ModelProto) -> ModelProto:
         add_prefix(layer.graph, prefix, _SHARED_INPUTS)
         weights |= {tensor.name: tensor for tensor in layer.graph.initializer}
         attending, rest = _split(layer.graph, prefix, types["hidden"])
-        body = [*waiting.reading(passed_on[0]), *attending.reading(waiting.result or passed_on[0])]
-        body, waiting = shared.take_from(body, weights), rest
+        latest |= {name: prefix + name for name in CACHES}
+        inputs += (helper.make_value_info(prefix + name, types[name]) for name in CACHES)
+        caches = {name: f"{prefix}{name}_out" for name in CACHES}
+        add_gate(2 * index, attending, {"hidden": attending.result, "queries": prefix + "queries", **caches})
+        if rest.nodes:
+            add_gate(2 * index + 1, rest, {"hidden": rest.result})
 
-        caches = [prefix + name for name in CACHES]
-        computed = [attending.result, prefix + "queries", *(f"{cache}_out" for cache in caches)]
-        results = [output_name(index, name) for name in written]
-        nodes.append(_gate(prefix, body, computed, [*passed_on, *caches], results, kinds, weights))
-        inputs += map(helper.make_value_info, caches, kinds[2:])
-        outputs += map(helper.make_value_info, results, kinds)
-        passed_on = results[:2]
-
-    prefix, logits = input_name(len(layers), ""), head.graph.output[0].type
+    prefix = input_name(len(layers), "")
     add_prefix(head.graph, prefix, _SHARED_INPUTS)
     weights |= {tensor.name: tensor for tensor in head.graph.initializer}
-    source = _batch_of(head.graph, prefix)
-    own = _Part(needed_for([prefix + "logits"], head.graph.node, source)[0], source, prefix + "logits")
-    body = [*waiting.reading(passed_on[0]), *own.reading(waiting.result or passed_on[0])]
-    results = [output_name(len(layers), "logits")]
-    nodes.append(_gate(prefix, body, [own.result], ["logits"], results, [logits], weights))
-    inputs.append(helper.make_value_info("logits", logits))
-    inputs += (
-        helper.make_tensor_value_info(node.input[0], TensorProto.BOOL, [1]) for node in nodes if node.op_type == "If"
+    source, logits = _batch_of(head.graph, prefix), prefix + "logits"
+    add_gate(
+        2 * len(layers), _Part(needed_for([logits], head.graph.node, source)[0], source, logits), {"logits": logits}
     )
-    outputs.append(helper.make_value_info(results[0], logits))
 
     # Large weights stay outside the branches: ONNX Runtime never frees a branch's own after it has repacked them.
     joined = _graph([*shared.nodes, *nodes], inputs, outputs, weights | shared.constants)
@@ -84,7 +87,7 @@ def join(layers: Sequence[ModelProto], head: ModelProto) -> ModelProto:
 
 
 def _gate(
-    prefix: str,
+    runs: str,
     body: Sequence[NodeProto],
     computed: Sequence[str],
     unchanged: Sequence[str],
@@ -93,10 +96,10 @@ def _gate(
     weights: Mapping[str, TensorProto],
 ) -> NodeProto:
     """The results are `computed` by `body` if it runs, and otherwise `unchanged`."""
-    skipped = [helper.make_node("Identity", [name], [f"{prefix}same/{name}"]) for name in unchanged]
+    skipped = [helper.make_node("Identity", [name], [f"{runs}/same/{name}"]) for name in unchanged]
     running = _graph(body, [], map(helper.make_value_info, computed, kinds), _inline(weights))
     skipping = _graph(skipped, [], map(helper.make_value_info, names_written(skipped), kinds), {})
-    return helper.make_node("If", [prefix + "runs"], results, then_branch=running, else_branch=skipping)
+    return helper.make_node("If", [runs], results, then_branch=running, else_branch=skipping)
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ def _split(graph: GraphProto, prefix: str, state: TypeProto) -> tuple[_Part, _Pa
     written_early = [prefix + "queries", *(f"{prefix}{name}_out" for name in CACHES)]
     first, _ = needed_for([boundary, *written_early], graph.node, source)
     rest, _ = needed_for([result], graph.node, boundary)
-    return _Part(first, source, boundary), _Part(rest, boundary, result if rest else "")
+    return _Part(first, source, boundary), _Part(rest, boundary, result)
 
 
 def _batch_of(graph: GraphProto, prefix: str) -> str:

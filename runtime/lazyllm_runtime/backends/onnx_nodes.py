@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
 
 def names_read(node: NodeProto) -> Iterator[str]:
@@ -24,6 +24,20 @@ def needed_for(results: Collection[str], nodes: Sequence[NodeProto], given: str)
             found.append(node)
             wanted = wanted.difference(node.output).union(names_read(node))
     return found[::-1], wanted
+
+
+def queries_graph(layer: ModelProto) -> ModelProto:
+    """The part of a layer that gives its queries. It reads the layer's own weight file."""
+    graph = layer.graph
+    nodes, read = needed_for(["queries"], graph.node, "states")
+    part = helper.make_graph(
+        nodes,
+        "queries",
+        [value for value in graph.input if value.name in read],
+        [value for value in graph.output if value.name == "queries"],
+        [tensor for tensor in graph.initializer if tensor.name in read],
+    )
+    return helper.make_model(part, ir_version=layer.ir_version, opset_imports=layer.opset_import)
 
 
 def substitute(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:

@@ -1,5 +1,6 @@
 """The checkpoint's own layer modules, the ones that the exporter traces, on any torch device."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +22,10 @@ from lazyllm_runtime.weightless_model import set_parameter, stored_names
 
 # Not cuDNN, which builds a plan for each new shape: nearly every revival has one.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class _AttentionReached(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class TorchBackend(Backend):
             return self._selection[name]
         if name.startswith("layer_"):
             return partial(self._layer, int(name.removeprefix("layer_")))
+        if name.startswith("queries_"):
+            return partial(self._queries, int(name.removeprefix("queries_")))
         return self._embedding if name == "embedding" else self._head
 
     def _embedding(self, token_ids: Tensor, positions: Tensor, hidden: Tensor) -> None:
@@ -63,6 +70,15 @@ class TorchBackend(Backend):
 
     def _head(self, states: Tensor, rows: Tensor, logits: Tensor) -> None:
         logits.copy_(self._skeleton.logits(states.index_select(0, rows)))
+
+    def _queries(self, index: int, states: Tensor, rows: Tensor, positions: Tensor, queries: Tensor) -> None:
+        def attend(query: Tensor, *_: object) -> Tensor:
+            queries.copy_(query[0].transpose(0, 1))
+            raise _AttentionReached
+
+        call = self._skeleton.layer_calls(torch.zeros_like(rows), positions, index + 1)[index]
+        with suppress(_AttentionReached):
+            self._skeleton.run_layer(index, states.index_select(0, rows), call, attend)
 
     def _layer(self, index: int, *, masked: NDArray[Any], **arrays: Tensor) -> None:
         positions, key_positions = arrays["positions"], arrays["key_positions"]

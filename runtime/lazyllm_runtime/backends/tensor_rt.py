@@ -41,7 +41,7 @@ class TensorRtBackend(Backend):
             self._engines = {
                 role.removesuffix(".engine"): self._deserialize(bundle, role)
                 for role in bundle.manifest.files
-                if role.endswith(".engine")
+                if role.endswith(".engine") and not role.startswith("queries_")
             }
             # The engines never run at the same time.
             scratch_bytes = max((engine.device_memory_size_v2 for engine in self._engines.values()), default=0)
@@ -52,6 +52,13 @@ class TensorRtBackend(Backend):
         self._lent: list[Any] = [self._scratch]
 
     def graph(self, name: str) -> Graph:
+        if name.startswith("queries_"):  # It repeats a weight of its layer, so it takes no memory until it is needed.
+            if f"{name}.engine" not in self._bundle.manifest.files:
+                raise LazyLLMError(f"this bundle's engines were built without CritiPrefill; {REBUILD}")
+            self._engines[name] = self._deserialize(self._bundle, f"{name}.engine")
+            if (scratch_bytes := self._engines[name].device_memory_size_v2) > len(self._scratch):
+                self._scratch = self.memory.zeros((scratch_bytes,), "uint8")
+                self._lent.append(self._scratch)
         if name not in self._engines:
             raise self._bundle.damaged(f"it has no engine for {name}")
         engine = self._engines[name]

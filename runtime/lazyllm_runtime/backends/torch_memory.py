@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -52,6 +53,9 @@ class TorchMemory(Memory):
         host = array.to("cpu", copy=True)
         values: NDArray[Any] = (host.float() if host.dtype == torch.bfloat16 else host).numpy()
         return values
+
+    def extremes(self, array: Array, axis: int) -> NDArray[np.float64]:
+        return self.download(torch.stack(array.aminmax(dim=axis))).astype(np.float64)
 
     def address(self, array: Array) -> int:
         # data_ptr() is null for an empty slice, which TensorRT refuses.

@@ -17,6 +17,7 @@ from onnx import numpy_helper, parser
 
 from lazyllm_runtime import LLM, Policy
 from lazyllm_runtime.backends import onnx_runtime
+from lazyllm_runtime.backends.joined_session import JoinedBackend
 from lazyllm_runtime.executor import Executor
 from lazyllm_runtime.scoring import Scores
 from lazyllm_runtime.stepping import Request
@@ -61,7 +62,7 @@ class _Profiler:
 
         with patch.object(onnx_runtime, "session_options", traced_options):
             self._llm = LLM(folder, device="cpu", threads=threads)
-        assert isinstance(self._llm._backend, onnx_runtime.JoinedBackend)
+        assert isinstance(self._llm._backend, JoinedBackend)
         self._session = self._llm._backend.session
         self._threads = threads
 

@@ -1,0 +1,124 @@
+"""Superposition Prompting (Merth et al., 2024): each document and its own copy of the question form a path."""
+
+import heapq
+import math
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazyllm_runtime.cache_index import Span
+from lazyllm_runtime.documents import Documents, extend, require_room
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.executor import Executor
+from lazyllm_runtime.policy import Policy
+from lazyllm_runtime.prompts import PromptEncoder
+from lazyllm_runtime.results import Answer, Completion, Stats
+from lazyllm_runtime.stepping import Request
+from lazyllm_runtime.word_match import match_scores
+
+DEFAULT_PREAMBLE = "Answer the question from the documents, in a few words."
+MATCH, LIKELIHOOD, PAPER = SALIENCIES = "match", "likelihood", "paper"
+_LABEL, _REPLY_START = "Question:", "Answer:"
+_RIVALS = 2
+"""How many paths beyond `top_k` the match saliency may run."""
+_RIVAL_SHARE = 0.5
+"""Of the best word match. A document with less is no rival."""
+
+
+@dataclass(frozen=True)
+class _Path:
+    index: int
+    saliency: float
+    document: Span
+    question: Span
+
+
+class Superposition:
+    """One question. The constructor checks and tokenises; `join` uses the executor."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        encoder: PromptEncoder,
+        documents: Documents,
+        texts: Sequence[str],
+        question: str,
+        closing: str,
+        top_k: int,
+        saliency: str,
+    ) -> None:
+        if saliency not in SALIENCIES:
+            raise LazyLLMError(f"saliency must be one of {', '.join(SALIENCIES)}, not {reprlib.repr(saliency)}")
+        self._executor, self._documents, self._texts = executor, documents, texts
+        self._top_k, self._saliency = top_k, saliency
+        self._question = encoder.piece(f"{_LABEL} {question}", "the question")
+        self._label_tokens, self._closing = len(encoder.piece(_LABEL)), encoder.piece(closing + _REPLY_START)
+        self._matches = match_scores(question, texts) if saliency == MATCH else [0.0] * len(texts)
+        opening, context = len(documents.layout.opening), executor.shape.max_context
+        beside = opening + len(self._question) + len(self._closing)
+        require_room("the question", len(self._question), opening + len(self._closing) + 1, context)
+        for index, length in enumerate(documents.lengths):
+            require_room(f"document {index}", length, beside, context)
+        require_room("the mean document", math.ceil(documents.layout.extent), beside, context)
+        self._candidates = self._shortlist()
+        self._chosen: list[int] = []
+
+    def join(self, max_new_tokens: int) -> tuple[Request, list[int], int]:
+        """A request on the best paths, its prompt, and how many tokens it has room to generate."""
+        opening, context = self._documents.opening(), self._executor.shape.max_context
+        # Only the best so far stay in memory. Ties go by text, so that the documents' order decides nothing.
+        every_path = (self._path(opening, index) for index in self._candidates)
+        paths = heapq.nsmallest(self._top_k, every_path, lambda path: (-path.saliency, self._texts[path.index]))
+        self._chosen = [path.index for path in paths]
+        known = [opening, *(span for path in paths for span in (path.document, path.question))]
+        prompt = [0] * sum(map(len, known)) + self._closing
+        if len(prompt) > context:
+            raise LazyLLMError(
+                f"the {len(paths)} best documents and their questions have {len(prompt)} tokens, but this bundle's "
+                f"context holds {context}; lower top_k"
+            )
+        own = [self._path_positions(len(path.document)) for path in paths]
+        positions = np.concatenate([np.arange(len(opening)), *own, own[0][-1] + 1 + np.arange(len(self._closing))])
+        budget = max(1, min(max_new_tokens, context - max(len(prompt), math.ceil(positions[-1]) + 1)))
+        request = Request(
+            self._executor, Policy(), prompt, len(prompt) + budget, None, known=known, positions=positions
+        )
+        return request, prompt, budget
+
+    def answer(self, joined: Completion, stored: bool) -> Answer:
+        """Its statistics cover every path, each with its copy of the question, and not only those that were joined."""
+        opening, lengths = len(self._documents.layout.opening), self._documents.lengths
+        prompt_tokens = opening + sum(lengths) + len(lengths) * len(self._question) + len(self._closing)
+        needed = opening + sum(lengths[index] for index in self._candidates)
+        computed = len(self._candidates) * len(self._question) + len(self._closing) + (0 if stored else needed)
+        per_layer = [computed] * self._executor.shape.layers
+        times = joined.stats.ttft_s, joined.stats.total_s
+        stats = Stats(*times, prompt_tokens, per_layer, computed / prompt_tokens, needed if stored else 0)
+        return Answer(joined.text, joined.token_ids, joined.finish_reason, stats, self._chosen)
+
+    def _shortlist(self) -> list[int]:
+        matches = self._matches
+        ranked = sorted(range(len(matches)), key=lambda index: (-matches[index], self._texts[index]))
+        if not matches[ranked[0]]:  # Words say nothing, so the model reads every document.
+            return ranked
+        rivals = ranked[self._top_k : self._top_k + _RIVALS]
+        return ranked[: self._top_k] + [each for each in rivals if matches[each] >= _RIVAL_SHARE * matches[ranked[0]]]
+
+    def _path(self, opening: Span, index: int) -> _Path:
+        document, document_score = self._documents.document(index, scored=self._saliency == PAPER)
+        positions = np.append(np.arange(len(opening)), self._path_positions(len(document)))
+        question, found = extend(self._executor, [opening, document], self._question, positions, scored=True)
+        if self._saliency == PAPER:
+            saliency = fmean(found or [0]) + document_score
+        else:  # Both terms are logarithms of how much likelier the document makes the question's words.
+            saliency = sum(found[self._label_tokens - 1 :]) + self._matches[index]
+        return _Path(index, saliency, document, question)
+
+    def _path_positions(self, document_tokens: int) -> NDArray[np.float64]:
+        layout = self._documents.layout
+        question = len(layout.opening) + layout.extent + np.arange(len(self._question))
+        return np.append(layout.positions(document_tokens), question)

@@ -1,0 +1,86 @@
+import random
+
+import numpy as np
+import pytest
+
+from lazyllm_runtime import LLM, LazyLLMError
+from tests.checkpoints import LAYERS, random_prompt
+from tests.methods import SETTINGS
+from tests.schedules import EDGE_SCHEDULES, cuts, observe, random_policy
+
+SHARED = random_prompt(60)
+TOKEN_BYTES = LAYERS * 2 * 2 * 16 * 4
+
+
+@pytest.fixture(scope="module")
+def loaded(bundle):
+    return LLM(bundle, threads=1, prefix_cache_mb=1)
+
+
+@pytest.fixture
+def reusing(loaded):
+    loaded._prefixes.clear()
+    return loaded
+
+
+def assert_same(reusing, llm, prompt, policy):
+    (found, _, logits), (expected, _, expected_logits) = (observe(each, prompt, 6, policy) for each in (reusing, llm))
+    assert found.token_ids == expected.token_ids
+    np.testing.assert_allclose(logits, expected_logits, atol=1e-4, rtol=0)
+    return found.stats
+
+
+def test_it_is_off_by_default(llm):
+    assert [llm.generate(SHARED, 1, "dense").stats.reused_tokens for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_only_the_layers_up_to_the_first_cut_are_reused(bundle, llm, backend):
+    reusing = LLM(bundle, backend=backend, prefix_cache_mb=1)
+    for policy, rows in ("dense", [20] * 6), ({"cuts": cuts((1, 0.5))}, [20, 20, 40, 40, 40, 40]):
+        assert assert_same(reusing, llm, SHARED + random_prompt(20, 1), policy).reused_tokens == 0
+        stats = assert_same(reusing, llm, SHARED + random_prompt(20, 2), policy)
+        assert (stats.reused_tokens, stats.prefill_tokens_per_layer, stats.prompt_tokens) == (60, rows, 80)
+
+
+def test_the_rows_that_give_scores_are_computed_again(reusing, llm):
+    policy = EDGE_SCHEDULES["chosen heads, no revival"]
+    assert [assert_same(reusing, llm, SHARED, policy).reused_tokens for _ in range(2)] == [0, 60 - 6]
+
+
+def test_what_critiprefill_thinned_is_neither_stored_nor_replaced(reusing, llm):
+    order = [{"critiprefill": SETTINGS}, "dense", {"critiprefill": SETTINGS}]
+    assert [assert_same(reusing, llm, SHARED, policy).reused_tokens for policy in order] == [0, 16, 16]
+
+
+def test_each_turn_of_a_chat_reuses_the_last(reusing, llm):
+    reused = [assert_same(reusing, llm, SHARED[:length], "dense").reused_tokens for length in (20, 40, 60, 50)]
+    assert reused == [0, 20, 40, 49]
+    assert reusing._prefixes.size == 60 * TOKEN_BYTES
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_history_changes_an_answer_or_breaks_the_budget(bundle, llm, seed):
+    generator, budget = random.Random(seed), 130 * TOKEN_BYTES
+    reusing, prompts, reused = LLM(bundle, threads=1, prefix_cache_mb=budget / 2**20), [SHARED], 0
+    policies = ["dense", "paper", random_policy(seed), {"cuts": cuts((1, 0.3)), "critiprefill": SETTINGS}]
+    for turn in range(30):
+        prompts.append(generator.choice(prompts)[: generator.randint(1, 90)] + random_prompt(turn % 4 * 9, turn))
+        reused += assert_same(reusing, llm, prompts[-1], generator.choice(policies)).reused_tokens
+        entries = reusing._prefixes._entries
+        assert sum(each.span.caches.nbytes + getattr(each.span.states, "nbytes", 0) for each in entries) <= budget
+        assert all(each.parent is None or each.parent in entries for each in entries)
+    assert reused > 50
+
+
+def test_the_least_recently_used_goes_first_and_a_long_prompt_keeps_its_start(bundle):
+    reusing = LLM(bundle, threads=1, prefix_cache_mb=100 * TOKEN_BYTES / 2**20)
+    order = [(40, 1), (40, 2), (40, 1), (40, 3), (40, 1), (40, 2), (150, 4), (150, 4)]
+    reused = [reusing.generate(random_prompt(*each), 1, "dense").stats.reused_tokens for each in order]
+    assert reused == [0, 0, 39, 0, 39, 0, 0, 100]
+
+
+@pytest.mark.parametrize("budget", [-1, "1", float("nan")])
+def test_a_bad_budget_is_named(bundle, budget):
+    with pytest.raises(LazyLLMError, match="prefix_cache_mb"):
+        LLM(bundle, prefix_cache_mb=budget)
