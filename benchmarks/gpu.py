@@ -75,7 +75,8 @@ def benchmark(bundle: Path, backend: str, peer: torch.nn.Module, lengths: list[i
     uncut = max(1, layers // 8)
     thirty_percent = {"cuts": [{"layer": uncut - 1, "keep": max(0.01, (0.3 * layers - uncut) / (layers - uncut))}]}
     engines = {"transformers": partial(transformers_tokens, peer)}
-    for name, policy in {"dense": "dense", "paper": "paper", "30% of rows": thirty_percent}.items():
+    policies = {name: name for name in ("dense", "paper", "critiprefill")} | {"30% of rows": thirty_percent}
+    for name, policy in policies.items():
         engines[f"{backend} {name}"] = partial(our_tokens, llm, policy)
     weight_bytes = 2 * peer.num_parameters(exclude_embeddings=True)
     for length in lengths:

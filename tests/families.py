@@ -43,5 +43,6 @@ FAMILIES = {
         "attention_multiplier": 0.3,
     },
     "cohere": {"logit_scale": 0.5, "use_qk_norm": True},
+    "gptj": {"rotary_dim": 8},
     "smollm3": {"no_rope_layers": [1, 0, 1]},
 }

@@ -31,7 +31,7 @@ from lazyllm_runtime.errors import (
     require_path,
 )
 from lazyllm_runtime.executor import Executor
-from lazyllm_runtime.policy_names import DEFAULT, PolicyLike, resolve_policy, stored_default
+from lazyllm_runtime.policy_names import DEFAULT, UNCALIBRATED, PolicyLike, resolve_policy, stored_default
 from lazyllm_runtime.prefix_cache import PrefixCache
 from lazyllm_runtime.prompts import Prompt, PromptEncoder
 from lazyllm_runtime.results import Answer, Chunk, Completion, Stats
@@ -234,10 +234,7 @@ class LLM:
             policy = stored_default(self._manifest)
             if DEFAULT not in self._manifest.policies and not self._told_of_default:
                 self._told_of_default = True
-                logger.warning(
-                    "this bundle is not calibrated, so it defaults to the 'paper' policy, which can change answers; "
-                    "lazyllm-calibrate fits a safe one, and the 'dense' policy prunes nothing"
-                )
+                logger.warning(UNCALIBRATED)
         resolved = resolve_policy(policy, self._manifest)
         capacity, tokenizer = len(prompt_ids) + new_tokens, self._prompts.tokenizer
         return Request(self._executor, resolved, prompt_ids, capacity, tokenizer, prefixes=self._prefixes)

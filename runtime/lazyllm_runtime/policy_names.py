@@ -15,6 +15,10 @@ PolicyLike = Policy | Mapping[str, Any] | str | os.PathLike[str]
 
 DENSE, PAPER, DEFAULT, RETRIEVAL = "dense", "paper", "default", "retrieval"
 CRITIPREFILL = "critiprefill"
+UNCALIBRATED = (
+    "this bundle is not calibrated, so it defaults to the 'paper' policy, which can change answers; "
+    "lazyllm-calibrate fits a safe one, and the 'dense' policy prunes nothing"
+)
 
 
 def paper_policy(layer_count: int) -> Policy:
@@ -38,28 +42,32 @@ def resolve_policy(policy: PolicyLike, manifest: Manifest) -> Policy:
     return policy
 
 
-def _from_string(text: str, manifest: Manifest) -> Policy:
-    if text == DENSE:
+def named_policy(name: str, manifest: Manifest, or_else: str = "an object") -> Policy:
+    """It never reads a file, so the name may be a stranger's."""
+    if name == DENSE:
         return Policy()
-    if text == PAPER:
+    if name == PAPER:
         return paper_policy(manifest.shape.layers)
+    if name == DEFAULT:
+        return stored_default(manifest)
+    if name in manifest.policies:
+        return _stored(name, manifest)
+    if name == CRITIPREFILL:
+        return Policy(critiprefill=CritiPrefill())
+    if name == RETRIEVAL:
+        raise LazyLLMError(f"this bundle has no {RETRIEVAL!r} policy until lazyllm-calibrate has been run on it")
+    names = ", ".join(map(repr, [DENSE, PAPER, CRITIPREFILL, *manifest.policies]))
+    raise LazyLLMError(f"no policy is named {reprlib.repr(name)}; use {names} or {or_else}")
+
+
+def _from_string(text: str, manifest: Manifest) -> Policy:
     if text.lstrip().startswith("{"):
         return policy_from_json(parse_json(text, "the policy"))
     # A file comes before a stored name, so that calibrating a bundle never changes what a path means.
-    if os.path.exists(text) and not os.path.isdir(text):  # noqa: PTH110, PTH112 - these take "" and overlong names
+    is_file = os.path.exists(text) and not os.path.isdir(text)  # noqa: PTH110, PTH112 - these take overlong names
+    if is_file and text not in (DENSE, PAPER):
         return _from_file(Path(text))
-    if text == DEFAULT:
-        return stored_default(manifest)
-    if text in manifest.policies:
-        return _stored(text, manifest)
-    if text == CRITIPREFILL:
-        return Policy(critiprefill=CritiPrefill())
-    if text == RETRIEVAL:
-        raise LazyLLMError(f"this bundle has no {RETRIEVAL!r} policy until lazyllm-calibrate has been run on it")
-    names = ", ".join(map(repr, [DENSE, PAPER, CRITIPREFILL, *manifest.policies]))
-    raise LazyLLMError(
-        f"no policy or policy file is named {reprlib.repr(text)}; use {names} or the path of a JSON file"
-    )
+    return named_policy(text, manifest, "the path of a JSON file that exists")
 
 
 def _stored(name: str, manifest: Manifest) -> Policy:

@@ -89,8 +89,7 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise LazyLLMError(f"{name} is not valid Unicode at character {error.start}") from None
-        # Unlike encode, this lets other threads run.
-        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _checked(self, token_ids: Sequence[Any], name: str = "the prompt") -> list[int]:
         if not token_ids:

@@ -27,11 +27,13 @@ class _LastLayerReached(Exception):
 
 
 class _WholeIndices(TorchFunctionMode):
-    """Our positions are floating point, and a table of learned positions takes integers."""
+    """Our positions are floating point, and a table of positions takes integers."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is nn.functional.embedding and args[0].is_floating_point():
             args = args[0].long(), *args[1:]
+        elif func is Tensor.__getitem__ and isinstance(args[1], Tensor) and args[1].is_floating_point():
+            args = args[0], args[1].long()
         return func(*args, **kwargs or {})
 
 

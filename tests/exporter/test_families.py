@@ -8,6 +8,7 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_tools.diff import Diff
 from tests.checkpoints import last_logits, load_model, make_checkpoint, random_prompt
 from tests.families import FAMILIES
+from tests.methods import DOCUMENTS, assert_answer_follows_reference, assert_critiprefill_follows_reference
 from tests.schedules import assert_follows_reference, cuts
 
 WINDOWED_SCORES = {"cuts": cuts((0, 0.5)), "scorers": [{"window": 6, "pool": 3}], "revive": 4}
@@ -15,7 +16,7 @@ WINDOWED_SCORES = {"cuts": cuts((0, 0.5)), "scorers": [{"window": 6, "pool": 3}]
 
 def family_checkpoint(family, folder, **changes):
     settings = {"num_hidden_layers": 3, **FAMILIES.get(family, {}), **changes}
-    return make_checkpoint(folder / "checkpoint", family=family, tokenizer=False, **settings)
+    return make_checkpoint(folder / "checkpoint", family=family, **settings)
 
 
 def assert_matches(llm, model):
@@ -25,6 +26,11 @@ def assert_matches(llm, model):
     assert llm.generate(prompt, 10, "dense").token_ids == expected[0, len(prompt) :].tolist()
     assert assert_follows_reference(llm, model, cuts((0, 0.5), (1, 0.2)), length=32, steps=8) > 0
     assert_follows_reference(llm, model, WINDOWED_SCORES, length=32, steps=5)
+
+
+def assert_methods_follow_references(llm, model):
+    assert_critiprefill_follows_reference(llm, model)
+    assert_answer_follows_reference(llm, model, documents=DOCUMENTS[:2])
 
 
 def assert_near_in_float16(llm, model):
@@ -41,6 +47,7 @@ def test_a_family_matches_transformers_and_the_reference(family, tmp_path):
         llm = LLM(bundle, backend=backend, threads=1)
         llm._executor.chunk_rows = 21
         assert_matches(llm, model)
+        assert_methods_follow_references(llm, model)
     for source in str(checkpoint), None:
         assert Diff(bundle, source, None, None).compare(None, {"cuts": cuts((0, 0.4))}).faults == []
 
@@ -85,7 +92,7 @@ def test_a_kind_of_layer_is_traced_once(tmp_path, monkeypatch):
         ("qwen3_moe", {"num_experts": 2, "moe_intermediate_size": 8, "num_experts_per_tok": 1}, "mixture of experts"),
         ("mamba", {}, "state-space"),
         ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "'conv'"),
-        ("gptj", {"rotary_dim": 8}, "AttentionInterface"),
+        ("openai-gpt", {}, "AttentionInterface"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
     ],
 )

@@ -15,6 +15,13 @@ from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.selection import KernelSelection, load_kernels
 from lazyllm_runtime.backends.torch_memory import GRAPH_SLOT_BUCKET, TorchMemory, require_device
 from tests.checkpoints import load_model, make_checkpoint, random_prompt
+from tests.methods import (
+    DOCUMENTS,
+    PREAMBLE,
+    QUESTION,
+    assert_answer_follows_reference,
+    assert_critiprefill_follows_reference,
+)
 from tests.plugins.kernel_cases import CASES, CHECKS
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, observe
 
@@ -60,7 +67,7 @@ def exported(long_checkpoint, tmp_path_factory):
     return folder_for
 
 
-def open_on_gpu(exported, backend, dtype):
+def open_on_gpu(exported, backend, dtype, **options):
     if backend == "tensorrt" and not runnable_package():
         pytest.skip("no TensorRT that runs on this GPU is installed")
     if backend == "onnxruntime" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
@@ -68,7 +75,7 @@ def open_on_gpu(exported, backend, dtype):
     if dtype == "bfloat16" and not runnable_package():
         pytest.skip("a bfloat16 bundle needs --target tensorrt, and no TensorRT that runs on this GPU is installed")
     target = "tensorrt" if backend == "tensorrt" or dtype == "bfloat16" else "onnxruntime"
-    return LLM(exported(target, dtype), backend=backend, device=DEVICE)
+    return LLM(exported(target, dtype), backend=backend, device=DEVICE, **options)
 
 
 @pytest.mark.parametrize("backend", ["torch", "tensorrt"])
@@ -76,6 +83,31 @@ def test_float32_follows_the_reference_exactly(exported, long_checkpoint, backen
     llm, model = open_on_gpu(exported, backend, "float32"), load_model(long_checkpoint)
     for schedule in [*EDGE_SCHEDULES.values(), []]:
         assert_follows_reference(llm, model, schedule)
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+def test_critiprefill_superposition_and_reuse_follow_their_references(exported, long_checkpoint, backend, tmp_path):
+    llm = open_on_gpu(exported, backend, "float32", prefix_cache_mb=8)
+    model, cache = load_model(long_checkpoint), tmp_path / "documents"
+    assert assert_critiprefill_follows_reference(llm, model) > 0.01
+    assert_answer_follows_reference(llm, model)
+    llm.cache_documents(DOCUMENTS, cache, preamble=PREAMBLE)
+    assert_answer_follows_reference(llm, model, cache=cache)
+    first, again = (llm.generate(random_prompt(90, seed=5), 6, "paper") for _ in range(2))
+    assert (again.token_ids, again.stats.reused_tokens) == (first.token_ids, 89)
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnxruntime", "tensorrt"])
+def test_critiprefill_and_superposition_in_float16_agree_with_the_cpu(exported, backend):
+    gpu, cpu = open_on_gpu(exported, backend, "float16"), LLM(exported("onnxruntime", "float32"))
+    # Protected blocks fill the budget, so that rounding cannot change which are chosen.
+    prompt, policy = random_prompt(8300), {"critiprefill": {}, "protect_first": 2048}
+    np.testing.assert_allclose(gpu.next_logits(prompt, policy), cpu.next_logits(prompt, policy), atol=0.1, rtol=0)
+    logits = []
+    with patch("lazyllm_runtime.llm.Sampler", lambda *_: lambda row: logits.append(row) or 0):
+        for llm in gpu, cpu:
+            llm.answer(QUESTION, DOCUMENTS, 1, 1)
+    np.testing.assert_allclose(*logits, atol=0.1, rtol=0)
 
 
 @pytest.mark.parametrize("length", [GRAPH_SLOT_BUCKET - 6, 8300])

@@ -131,8 +131,10 @@ class IExecutionContext(Checked):
         return True
 
     def get_tensor_shape(self, name):
-        # torch names an output's row count in its own way; it is always that of the rows or tokens given.
         shape = self._engine._tensors[name].shape
+        if name == "logits":
+            return [self._sizes["predictions"] * self._engine._runtime._bundle.manifest.shape.vocab_size]
+        # torch names an output's row count in its own way; it is always that of the rows or tokens given.
         return [size if isinstance(size, int) else self._sizes.get(size, self._sizes.get("count")) for size in shape]
 
     def set_tensor_address(self, name, address):

@@ -14,6 +14,7 @@ from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends import tensor_rt, torch_memory
 from lazyllm_runtime.bundle import Bundle
 from tests.checkpoints import CONTEXT, edit_json, random_prompt
+from tests.methods import assert_answer_follows_reference, assert_critiprefill_follows_reference
 from tests.runtime.tensorrt_stand_in import Checked, IExecutionContext, IRuntimeConfig, Runtime
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
@@ -87,6 +88,8 @@ def test_every_call_fits_the_real_signatures_profiles_and_alignment(stand_in, mo
         assert_follows_reference(llm, model, schedule)
     for length in 1, CONTEXT - 3, CONTEXT:
         assert llm.generate(random_prompt(length), 5, "paper").finish_reason == "length"
+    assert_critiprefill_follows_reference(llm, model)
+    assert_answer_follows_reference(llm, model)
     assert all(context._runs for context in runtime._contexts)
     assert len({context._scratch for context in runtime._contexts}) == 1
 

@@ -103,6 +103,8 @@ class Diff:
 
     def compare(self, prompt: str | None, policy: PolicyLike) -> Report:
         prompt_ids, pruned = self._encode(prompt), resolve_policy(policy, self._bundle.manifest)
+        if pruned.critiprefill:
+            raise LazyLLMError("lazyllm-diff does not check critiprefill; give a policy without it")
         pruned = replace(pruned, min_prompt_tokens=0, min_keep=0)  # Or a short prompt would test no pruning.
         model, report = self._load_reference()
         reference = TransformersRunner(model, self._runner)

@@ -1,6 +1,7 @@
 """lazyllm-eval"""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,7 @@ from lazyllm_tools.evaluation.journal import Journal
 from lazyllm_tools.evaluation.records import read_data
 from lazyllm_tools.evaluation.report import ReportFiles, table, write_report
 from lazyllm_tools.evaluation.summary import summarise
+from lazyllm_tools.evaluation.superposed import LatestCache
 
 
 def evaluate_bundle(
@@ -33,8 +35,8 @@ def evaluate_bundle(
     policy: Annotated[
         list[str] | None,
         Option(
-            help="A policy to compare with dense: a name, a JSON file, JSON text, or a baseline such as random:0.5 or "
-            "static:0.5. May be repeated. Default: the bundle's own."
+            help="A policy to compare with dense: a name, a JSON file, JSON text, a baseline such as random:0.5 or "
+            "static:0.5, or superposition:K. May be repeated. Default: the bundle's own."
         ),
     ] = None,
     tasks: TasksOption = None,
@@ -50,7 +52,8 @@ def evaluate_bundle(
 
     bundle = Bundle(folder)
     manifest = bundle.manifest
-    contenders = choose_contenders(policy or [], manifest)
+    cache = LatestCache()
+    contenders = choose_contenders(policy or [], manifest, cache)
     loaded = read_data(bundle, list(dict.fromkeys(data)), tasks, limit, need_answers=True)
     files = ReportFiles(out)
     llm = LLM(folder, backend=backend, device=device, threads=threads)
@@ -62,7 +65,7 @@ def evaluate_bundle(
         "device": device,
         "threads": threads,
     }
-    with progress_bar() as progress:
+    with progress_bar() as progress, closing(cache):
         journal = Journal(files.journal)
         outcomes = compare(llm, loaded.records, contenders, journal, repr((setup, manifest.files)), progress)
     rows = summarise(loaded, outcomes, [each.name for each in contenders])

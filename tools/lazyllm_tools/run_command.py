@@ -33,7 +33,8 @@ def run_prompt(
     ] = None,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
     policy: Annotated[
-        str | None, Option(help="dense, retrieval, paper, a JSON file or JSON text. Default: the bundle's.")
+        str | None,
+        Option(help="dense, retrieval, paper, critiprefill, a JSON file or JSON text. Default: the bundle's."),
     ] = None,
     max_new_tokens: Annotated[int, Option(help="The most tokens to generate.")] = DEFAULT_NEW_TOKENS,
     temperature: Annotated[float | None, Option(help="Sample at this temperature. Default: greedy.")] = None,

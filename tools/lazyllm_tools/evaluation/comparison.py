@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from itertools import product
 
 from lazyllm_runtime import LLM
 from lazyllm_tools.evaluation.contenders import Contender
@@ -21,6 +22,9 @@ def compare(
     progress: Callable[[str, int, int], None],
 ) -> list[Outcomes]:
     """A record is journalled whole, so that its times always come from one run. `setup` is what else decides them."""
+    for record, contender in product(records, contenders):
+        if contender.superposed:
+            contender.superposed.check(record)
     keys = [_key(setup, contenders, record) for record in records]
     if resumed := sum(key in journal.finished for key in keys):
         logger.warning(
@@ -33,11 +37,11 @@ def compare(
         progress(record.dataset, index, len(records))
         if not warm:  # The first run pages in the weights and grows the arena.
             for contender in contenders:
-                contender.run(llm, record.prompt, 2)
+                contender.run(llm, record, 2)
             warm = True
         first = index % len(contenders)  # Each takes its turn to go first.
         in_turn = [*contenders[first:], *contenders[:first]]
-        journal.add(key, {each.name: each.run(llm, record.prompt, record.task.max_new_tokens) for each in in_turn})
+        journal.add(key, {each.name: each.run(llm, record, record.task.max_new_tokens) for each in in_turn})
     return [journal.finished[key] for key in keys]
 
 

@@ -30,6 +30,8 @@ class Record:
     prompt: Indices
     answers: list[str]
     classes: list[str]
+    context: str = ""
+    question: str = ""
 
     def score(self, output: str) -> float:
         """From 0 to 100, against the answer that suits it best."""
@@ -66,7 +68,8 @@ def read_data(
                 token_ids = np.array(encoder.encode(prompt, task.reply_prefix))
                 if len(token_ids) + task.max_new_tokens > context:
                     raise PromptTooLongError
-                data.records.append(Record(where, dataset, task, token_ids, answers, classes))
+                parts = (_text(fields, name) for name in ("context", "input") if "context" in fields)
+                data.records.append(Record(where, dataset, task, token_ids, answers, classes, *parts))
             except PromptTooLongError:
                 data.too_long.setdefault(dataset, []).append(where)
             except LazyLLMError as error:

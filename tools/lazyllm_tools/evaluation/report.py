@@ -80,4 +80,7 @@ def table(rows: Sequence[Row]) -> list[list[str]]:
                 f"{row.overall_speedup:.2f}x",
             ]
             cells.append(["", "", shortened(row.policy), f"{row.score:.1f}", *against, f"{row.prompt_computed:.0%}"])
+    found = ["" if row.answer_in_documents is None else f"{row.answer_in_documents:.0%}" for row in rows]
+    if any(found):
+        return [[*line, cell] for line, cell in zip(cells, ["answer in documents", *found], strict=True)]
     return cells

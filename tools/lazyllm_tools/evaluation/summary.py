@@ -9,6 +9,7 @@ import numpy as np
 from lazyllm_runtime.policy_names import DENSE
 from lazyllm_tools.evaluation.journal import Outcomes
 from lazyllm_tools.evaluation.records import Data, Record
+from lazyllm_tools.evaluation.superposed import holds_answer
 
 _RESAMPLES = 4000
 
@@ -32,6 +33,8 @@ class Row:
     mean_ttft_s: float
     mean_total_s: float
     mean_new_tokens: float
+    answer_in_documents: float | None = None
+    """For Superposition Prompting, the share of records in which a chosen document holds an answer."""
 
 
 def summarise(data: Data, outcomes: Sequence[Outcomes], names: Sequence[str]) -> list[Row]:
@@ -61,6 +64,7 @@ def _row(name: str, results: Sequence[tuple[Record, Outcomes]], too_long: int) -
     scores, dense_scores = ([record.score(own[each].text) for record, own in results] for each in (name, DENSE))
     differences = [score - dense for score, dense in zip(scores, dense_scores, strict=True)]
     first, _ = results[0]
+    found = [holds_answer(record, chosen) for record, own in results if (chosen := own[name].documents)]
     return Row(
         dataset=first.dataset,
         policy=name,
@@ -77,4 +81,5 @@ def _row(name: str, results: Sequence[tuple[Record, Outcomes]], too_long: int) -
         mean_ttft_s=mean("ttft_s"),
         mean_total_s=mean("total_s"),
         mean_new_tokens=mean("new_tokens"),
+        answer_in_documents=fmean(found) if found else None,
     )

@@ -1,0 +1,73 @@
+"""The routes."""
+
+from hmac import compare_digest
+from time import time
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from lazyllm_runtime.server.exchange import Exchange, json_response
+from lazyllm_runtime.server.jobs import require_model
+from lazyllm_runtime.server.refusals import Refusal
+from lazyllm_runtime.server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    settings = service.settings
+    model = {"id": settings.model_name, "object": "model", "created": int(time()), "owned_by": "lazyllm-trt"}
+
+    async def require_key(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        given = key.strip().encode() if scheme.lower() == "bearer" else b""
+        if settings.api_key is not None and not compare_digest(given, settings.api_key.encode()):
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+    app, api = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
+
+    @api.get("/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [model]})
+
+    @api.get("/models/{name:path}")
+    async def describe_model(name: str) -> Response:
+        require_model(name, settings)
+        return json_response(model)
+
+    @api.post("/completions")
+    async def complete() -> Response:
+        return Exchange(service, chat=False)
+
+    @api.post("/chat/completions")
+    async def chat() -> Response:
+        return Exchange(service, chat=True)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "alive"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        if not service.loading.done() or service.loading.exception():
+            raise Refusal(503, "the model has not loaded yet", headers={"Retry-After": "1"})
+        return json_response({"status": "ready"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    app.include_router(api)
+    for kind in Refusal, HTTPException, Exception:
+        app.add_exception_handler(kind, _refuse)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refusal(
+            error.status_code, f"{error.detail}: {request.method} {request.url.path}", headers=error.headers
+        )
+    if not isinstance(error, Refusal):
+        error = Refusal(500, "the server failed; its log has the cause")
+    return json_response(error.body, error.status, error.headers)

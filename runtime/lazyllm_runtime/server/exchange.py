@@ -1,0 +1,120 @@
+"""One completion request over HTTP: its body, its answer, and a client that leaves."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, suppress
+from typing import Any
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from lazyllm_runtime.results import Chunk
+from lazyllm_runtime.server.jobs import read_job
+from lazyllm_runtime.server.refusals import Refusal
+from lazyllm_runtime.server.replies import Reply, event
+from lazyllm_runtime.server.service import Service
+
+_BODY_PATIENCE_S = 30
+_LINGER_S = 2
+_CLIENT_LEFT = 499
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx would hold the tokens back.
+]
+
+
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """In ASCII, since a refusal may quote half of a surrogate pair."""
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+class Exchange(Response):
+    """The status line waits for the first token, so that whatever goes wrong before it has its own status."""
+
+    def __init__(self, service: Service, chat: bool) -> None:
+        super().__init__()
+        self._service, self._chat = service, chat
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send, self._status = scope, receive, send, _CLIENT_LEFT
+        try:
+            body = await self._body()
+            answering, leaving = asyncio.create_task(self._answer(body)), asyncio.create_task(self._client_leaves())
+            try:
+                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answering.cancel()
+                leaving.cancel()
+            if answering.done():
+                answering.result()
+        except ClientDisconnect:
+            pass
+        except Refusal as refusal:
+            self._status = refusal.status
+            await self._refuse(refusal)
+        except Exception:
+            self._status = 500
+            raise
+        finally:
+            self._service.metrics.requests.labels(self._status).inc()
+
+    async def _body(self) -> bytes:
+        request, limit, body = Request(self._scope, self._receive), self._service.settings.max_body_bytes, bytearray()
+        too_large = Refusal(413, f"the request body is over the limit of {limit} bytes", code="request_too_large")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        try:
+            async with asyncio.timeout(_BODY_PATIENCE_S):
+                async for part in request.stream():
+                    body += part
+                    if len(body) > limit:
+                        raise too_large
+        except TimeoutError:
+            raise Refusal(408, f"the request body did not arrive within {_BODY_PATIENCE_S} s") from None
+        return bytes(body)
+
+    async def _answer(self, body: bytes) -> None:
+        settings = self._service.settings
+        job = await asyncio.to_thread(read_job, body, self._chat, settings, self._service.manifest)
+        reply = Reply(job, settings.model_name)
+        async with aclosing(self._service.run(job)) as chunks:
+            if job.stream:
+                return await self._stream(reply, chunks)
+            (completion,) = [chunk.completion async for chunk in chunks if chunk.completion]
+        self._status = 200
+        await json_response(reply.whole(completion))(self._scope, self._receive, self._send)
+
+    async def _stream(self, reply: Reply, chunks: AsyncIterator[Chunk]) -> None:
+        chunk, status = await anext(chunks), 200
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            while not chunk.completion:
+                await self._write("".join(reply.events(chunk)).encode(), more=True)
+                chunk = await anext(chunks)
+            ending = "".join(reply.events(chunk))
+            await anext(chunks, None)  # Frees the place before the client can ask again.
+        except Refusal as refusal:
+            ending, status = event(refusal.body), refusal.status
+        self._status = status
+        await self._write(ending.encode(), more=False)
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        response = json_response(refusal.body, refusal.status, refusal.headers)
+        await self._send({"type": "http.response.start", "status": refusal.status, "headers": response.raw_headers})
+        await self._write(bytes(response.body), more=True)
+        if refusal.status == 413:  # A client that is still sending would otherwise see only a broken connection.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LINGER_S):
+                    while (await self._receive()).get("more_body"):
+                        pass
+        await self._write(b"", more=False)
+
+    async def _write(self, content: bytes, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": content, "more_body": more})
+
+    async def _client_leaves(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass

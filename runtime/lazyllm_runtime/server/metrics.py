@@ -1,0 +1,39 @@
+"""What /metrics reports."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from lazyllm_runtime.results import Completion
+
+_SECONDS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
+_SHARES = [tenths / 10 for tenths in range(1, 11)]
+
+
+class Metrics:
+    def __init__(self, requests_in_flight: Callable[[], int]) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"lazyllm_{name}", meaning, labels, registry=registry)
+
+        self.requests = counter("requests", "Completion requests, by HTTP status; 499 if the client left", "status")
+        self.generated_tokens = counter("generated_tokens", "Tokens generated")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests")
+        self._reused_tokens = counter("reused_prompt_tokens", "Prompt tokens that came from the prefix cache")
+        self.first_token = Histogram(
+            "lazyllm_time_to_first_token_seconds", "With the wait in the queue", buckets=_SECONDS, registry=registry
+        )
+        self._computed = Histogram(
+            "lazyllm_prompt_computed_ratio", "Share of prompt tokens x layers", buckets=_SHARES, registry=registry
+        )
+        Gauge("lazyllm_requests_in_flight", "Running or waiting", registry=registry).set_function(requests_in_flight)
+        Gauge("lazyllm_queue_depth", "Requests that wait for the model", registry=registry).set_function(
+            lambda: max(0, requests_in_flight() - 1)
+        )
+
+    def record(self, completion: Completion) -> None:
+        self._prompt_tokens.inc(completion.stats.prompt_tokens)
+        self._reused_tokens.inc(completion.stats.reused_tokens)
+        self._computed.observe(completion.stats.prompt_computed)

@@ -1,0 +1,82 @@
+"""The same application on Ray Serve, which routes among the replicas and replaces those that die."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+# Ray reads this as it is imported. It keeps a cluster that we start on the loopback interface.
+if "RAY_ADDRESS" not in os.environ:
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+
+import ray
+from fastapi import FastAPI
+from ray import serve as ray_serve
+
+from lazyllm_runtime.backends import choose_backend
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.server.app import create_app
+from lazyllm_runtime.server.service import Service
+from lazyllm_runtime.server.settings import Settings
+from lazyllm_runtime.server.standalone import listen
+
+APPLICATION = "lazyllm"
+_SPARE_REQUESTS = 8
+"""Ray lets these through beyond a replica's queue, for the probes and so that the replica itself says 429."""
+_DRAIN_S = 600
+
+
+class Replica:
+    def __init__(self, settings: Settings) -> None:
+        self._service = Service(settings)
+        self._service.loading.result()
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._service)
+
+
+def serve(settings: Settings, host: str, port: int, announce: Callable[[int], None], replicas: int) -> None:
+    """On the cluster at RAY_ADDRESS, or else on a new one on this machine."""
+    with listen(host, port) as listener:
+        port = listener.getsockname()[1]
+    try:
+        ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise LazyLLMError(f"cannot reach the Ray cluster: {error}") from None
+    stopping = threading.Event()
+    try:
+        quiet = {"log_level": "WARNING", "enable_access_log": False}
+        ray_serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        try:
+            ray_serve.run(_application(settings, replicas), name=APPLICATION, logging_config=quiet)
+        except RuntimeError as error:
+            raise LazyLLMError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}") from None
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: stopping.set())
+        announce(port)
+        stopping.wait()
+    finally:
+        ray_serve.delete(APPLICATION)
+        ray.shutdown()
+
+
+def _application(settings: Settings, replicas: int) -> ray_serve.Application:
+    resources = ray.cluster_resources()
+    cores = int(resources.get("CPU", 0))
+    threads = settings.threads or max(1, min(cores // replicas, len(os.sched_getaffinity(0))))
+    _, device = choose_backend(Bundle(settings.folder).manifest, settings.backend, settings.device)
+    gpus = int(device.startswith("cuda"))
+    if "RAY_ADDRESS" not in os.environ:  # Ray would wait for ever for a machine that has them.
+        for name, each, there in ("cores", threads, cores), ("GPUs", gpus, int(resources.get("GPU", 0))):
+            if replicas * each > there:
+                raise LazyLLMError(f"{replicas} replicas need {replicas * each} {name}, and this machine has {there}")
+    deployment = ray_serve.deployment(
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": threads, "num_gpus": gpus},
+        max_ongoing_requests=settings.max_queue + 1 + _SPARE_REQUESTS,
+        graceful_shutdown_timeout_s=_DRAIN_S,
+    )(ray_serve.ingress()(Replica))
+    return deployment.bind(replace(settings, threads=threads))

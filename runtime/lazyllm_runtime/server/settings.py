@@ -1,0 +1,31 @@
+"""What an operator chooses."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lazyllm_runtime.bundle import Manifest
+from lazyllm_runtime.policy import Policy
+from lazyllm_runtime.prefix_cache import bytes_a_token
+
+_MOST_DEFAULT_CACHE_MB = 4096
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path
+    model_name: str
+    policy: Policy
+    """For requests that name none."""
+    api_key: str | None = field(repr=False)
+    max_queue: int
+    max_body_bytes: int
+    prefix_cache_mb: float
+    backend: str | None
+    device: str | None
+    threads: int | None
+
+
+def default_prefix_cache_mb(manifest: Manifest) -> float:
+    """Two full contexts."""
+    shape = manifest.shape
+    return min(_MOST_DEFAULT_CACHE_MB, 2 * shape.max_context * bytes_a_token(manifest, shape.layers) / 2**20)

@@ -1,0 +1,194 @@
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from openai.types import Completion, Model
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests.checkpoints import CONTEXT, random_prompt
+from tests.commands import command
+from tests.servers import running, wait_for
+
+PROMPT = "A confidential remark about the harbour at dawn"
+MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": PROMPT}]
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+SLOW = {"prompt": "Hi", "max_tokens": 1000, "temperature": 0, "policy": "dense"}
+
+
+@pytest.fixture(scope="module")
+def server(bundle, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    for name in "policy.json", "default":
+        (folder / name).write_text('{"cuts": [{"layer": 0, "keep": 0.1}]}')
+    with running(bundle, folder, "--threads", "1", "--max-body-mb", "0.1") as started:
+        yield started
+        assert started.log.read_text().count("\n") == 2  # That it is not calibrated, and its address. No prompt.
+
+
+def test_models_and_probes(server):
+    (model,) = server.client().models.list()
+    assert server.client().models.retrieve(model.id) == Model.model_validate(model.to_dict())
+    assert [server.fetch(path)[0] for path in ("/health", "/ready")] == [200, 200]
+    with pytest.raises(openai.NotFoundError, match=server.model) as missing:
+        server.client().completions.create(model="gpt-4", prompt="Hi")
+    assert missing.value.code == "model_not_found"
+    for path, status in ("/v1/embeddings", 404), (CHAT, 405):
+        found, body = server.fetch(path)
+        assert (found, path in json.loads(body)["error"]["message"]) == (status, True)
+
+
+@pytest.mark.parametrize("policy", ["dense", "default", {"cuts": [{"layer": 1, "keep": 0.3}]}, None])
+def test_a_completion_is_the_librarys(server, llm, policy):
+    expected = llm.generate(PROMPT, 16, policy and ("paper" if policy == "default" else policy))
+    asked = {"model": server.model, "prompt": PROMPT, "temperature": 0, "extra_body": {"policy": policy}}
+    whole = Completion.model_validate(server.client().completions.create(**asked).to_dict())
+    assert (whole.choices[0].text, whole.choices[0].finish_reason) == (expected.text, "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (expected.stats.prompt_tokens, 16)
+    *pieces, last = server.client().completions.create(**asked, stream=True, stream_options={"include_usage": True})
+    assert "".join(piece.choices[0].text for piece in pieces) == expected.text
+    assert [piece.choices[0].finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+
+
+def test_a_chat_is_the_librarys(server, llm):
+    expected = llm.generate(MESSAGES, CONTEXT, "paper", temperature=1, seed=7)
+    parts = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}, MESSAGES[1]]
+    whole = server.client().chat.completions.create(model=server.model, messages=parts, seed=7)
+    assert ChatCompletion.model_validate(whole.to_dict()).choices[0].message.content == expected.text
+    stream = server.client().chat.completions.create(model=server.model, messages=MESSAGES, seed=7, stream=True)
+    pieces = [ChatCompletionChunk.model_validate(piece.to_dict()) for piece in stream]
+    assert (pieces[0].choices[0].delta.role, len({piece.id for piece in pieces})) == ("assistant", 1)
+    assert "".join(piece.choices[0].delta.content or "" for piece in pieces) == expected.text
+    again = [*MESSAGES, whole.choices[0].message.model_dump() | {"content": "Yes.", "annotations": []}, MESSAGES[0]]
+    reply = server.client().chat.completions.create(model=server.model, messages=again, max_completion_tokens=3)
+    assert reply.usage.completion_tokens == 3
+
+
+def test_stop_seed_token_ids_and_options_that_ask_for_nothing(server, llm):
+    def complete(**options):
+        return server.client().completions.create(model=server.model, max_tokens=40, **options).choices[0]
+
+    token_ids = random_prompt(20)
+    text = llm.generate(token_ids, 40, "paper").text
+    stop = next(letter for letter in text[5:] if letter.isascii())
+    stopped = complete(prompt=[token_ids], top_p=0, stop=[stop], n=1, echo=False, logit_bias={}, presence_penalty=0.0)
+    assert (stopped.text, stopped.finish_reason) == (text.partition(stop)[0], "stop")
+    first, same, other = (complete(prompt=[PROMPT], seed=seed, user="someone").text for seed in (-5, -5, 6))
+    assert first == same != other
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "param"),
+    [
+        (COMPLETIONS, {"n": 2}, "n"),
+        (COMPLETIONS, {"logprobs": 0}, "logprobs"),
+        (COMPLETIONS, {"frequency_penalty": 0.5}, "frequency_penalty"),
+        (COMPLETIONS, {"colour\ud800": 1}, "colour\ud800"),
+        (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
+        (COMPLETIONS, {"prompt": None}, "prompt"),
+        (COMPLETIONS, {"prompt": ""}, "prompt"),
+        (COMPLETIONS, {"prompt": "\ud800"}, "prompt"),
+        (COMPLETIONS, {"prompt": [10**6]}, "prompt"),
+        (COMPLETIONS, {"prompt": MESSAGES}, "prompt"),
+        (COMPLETIONS, {"max_tokens": "5"}, "max_tokens"),
+        (COMPLETIONS, {"temperature": float("nan")}, "temperature"),
+        (COMPLETIONS, {"top_p": 2}, "top_p"),
+        (COMPLETIONS, {"stop": list("abcde")}, "stop"),
+        (COMPLETIONS, {"stream": "yes"}, "stream"),
+        (COMPLETIONS, {"policy": "policy.json"}, "policy"),
+        (COMPLETIONS, {"policy": {"cuts": [{"layer": 99, "keep": 0.5}]}}, "policy"),
+        (COMPLETIONS, {"policy": 3}, "policy"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": ["Hi"]}, "messages[0]"),
+        (CHAT, {"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_or_unimplemented_option_is_named(server, path, change, param, stream):
+    good = {"messages": MESSAGES} if path == CHAT else {"prompt": PROMPT}
+    status, body = server.fetch(path, json.dumps(good | {"stream": stream} | change))
+    error = json.loads(body)["error"]
+    assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b"{", b"\xff", b"[" * 50_000, b'{"seed": 1' + b"0" * 5000 + b"}"])
+def test_a_malformed_body_is_a_400(server, body):
+    status, reply = server.fetch(COMPLETIONS, body)
+    assert (status, "request body" in json.loads(reply)["error"]["message"]) == (400, True)
+
+
+def test_limits(server):
+    with pytest.raises(openai.BadRequestError, match=f"201 tokens.*{CONTEXT}") as overlong:
+        server.client().completions.create(model=server.model, prompt="x" * 200, stream=True)
+    assert overlong.value.code == "context_length_exceeded"
+    assert server.fetch(COMPLETIONS, b" " * 20_000_000, Connection="close")[0] == 413
+    assert server.fetch(COMPLETIONS, iter([b" " * 60_000] * 3))[0] == 413  # Chunked, so with no stated length.
+    assert server.fetch(COMPLETIONS, b"", **{"Content-Length": str(10**12)})[0] == 413
+
+
+def test_clients_at_once_get_their_own_answers_and_are_counted(server, llm):
+    def ask(seed):
+        asked = {"model": server.model, "prompt": random_prompt(30, seed), "temperature": 0, "max_tokens": 8}
+        return "".join(piece.choices[0].text for piece in server.client().completions.create(**asked, stream=True))
+
+    names = "generated_tokens_total", "prompt_tokens_total", "time_to_first_token_seconds_count"
+    names += "prompt_computed_ratio_sum", "queue_depth"
+    before = [server.metric(f"lazyllm_{name}") for name in names]
+    with ThreadPoolExecutor(8) as pool:
+        texts = list(pool.map(ask, range(100, 116)))
+    expected = [llm.generate(random_prompt(30, seed), 8, "paper") for seed in range(100, 116)]
+    assert texts == [each.text for each in expected]
+    added = [server.metric(f"lazyllm_{name}") - earlier for name, earlier in zip(names, before, strict=True)]
+    assert added == pytest.approx([16 * 8, 16 * 30, 16, sum(each.stats.prompt_computed for each in expected), 0])
+
+
+def test_the_key_the_queue_a_client_that_leaves_and_sigterm(long_bundle, tmp_path):
+    flags = "--max-queue", "3", "--threads", "1", "--model-name", "org/tiny"
+    with running(long_bundle, tmp_path, *flags, LAZYLLM_API_KEY="sesame\n") as server:
+
+        def start(count, stream):
+            body = json.dumps(SLOW | {"stream": stream})
+            connections = [server.send(COMPLETIONS, body, Authorization="Bearer sesame") for _ in range(count)]
+            wait_for(lambda: server.metric("lazyllm_queue_depth") == count - 1)
+            return connections
+
+        with pytest.raises(openai.AuthenticationError):
+            server.client("wrong").models.list()
+        assert server.fetch(COMPLETIONS, json.dumps(SLOW))[0] == 401
+        assert server.client("sesame").models.retrieve("org/tiny").id == "org/tiny"
+
+        for rounds, stream in enumerate([False, True], 1):
+            connections = start(4, stream)
+            with server.send(COMPLETIONS, json.dumps(SLOW), Authorization="Bearer sesame").getresponse() as refused:
+                assert (refused.status, int(refused.headers["Retry-After"]) > 0) == (429, True)
+            for connection in connections:
+                connection.close()
+            wait_for(lambda: server.metric("lazyllm_requests_in_flight") == 0)
+            assert server.metric("lazyllm_requests_total", status="499") == 4 * rounds
+        assert server.metric("lazyllm_generated_tokens_total") < 2000
+
+        connections = start(2, False)
+        server.process.terminate()
+        assert [json.load(each.getresponse())["usage"]["completion_tokens"] for each in connections] == [1000, 1000]
+        assert server.process.wait(60) == 0
+
+
+def test_a_start_that_fails_is_one_line(bundle_copy):
+    def failure(*flags):
+        status, _, message = command("lazyllm-serve", bundle_copy, "--policy", "dense", *flags)
+        assert (status, message.count("\n")) == (1, 1)
+        return message
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--port" in failure("--port", str(taken.getsockname()[1]))
+    assert "API key" in failure("--api-key", "")
+    (bundle_copy / "layer_01.safetensors").write_bytes(b"")
+    assert "layer_01.safetensors" in failure("--port", "0")

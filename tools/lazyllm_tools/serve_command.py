@@ -1,0 +1,80 @@
+"""lazyllm-serve"""
+
+import os
+import re
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.errors import LazyLLMError, needing_extra, require_number
+from lazyllm_runtime.llm import logger
+from lazyllm_runtime.policy_names import DEFAULT, UNCALIBRATED, resolve_policy, stored_default
+from lazyllm_runtime.server.settings import Settings, default_prefix_cache_mb
+from lazyllm_tools.command_line import BackendOption, BundleArgument, DeviceOption, ThreadsOption, run_command
+
+_KEY_VARIABLE = "LAZYLLM_API_KEY"
+
+
+def serve_bundle(
+    folder: BundleArgument,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
+    api_key: Annotated[
+        str | None, Option(help=f"Clients must send it. Default: ${_KEY_VARIABLE}, which ps does not show.")
+    ] = None,
+    model_name: Annotated[str | None, Option(help="What clients call the model. Default: its source.")] = None,
+    policy: Annotated[str | None, Option(help="For requests that name none. Default: the bundle's.")] = None,
+    max_queue: Annotated[int, Option(min=0, max=10_000, help="Requests that may wait. More get a 429.")] = 16,
+    max_body_mb: Annotated[float, Option(min=0.001, max=1024, help="A larger request gets a 413.")] = 4,
+    prefix_cache_mb: Annotated[
+        float | None, Option(min=0, help="0 turns reuse off. Default: two full contexts, up to 4096.")
+    ] = None,
+    replicas: Annotated[int | None, Option(min=1, help="Run this many copies on Ray Serve.")] = None,
+    backend: BackendOption = None,
+    device: DeviceOption = None,
+    threads: ThreadsOption = None,
+) -> None:
+    """Serve a bundle over OpenAI's HTTP interface."""
+    manifest = Bundle(folder).manifest
+    if not host.strip():
+        raise LazyLLMError("--host is empty; give 127.0.0.1, or 0.0.0.0 to let other machines connect")
+    if policy is None and DEFAULT not in manifest.policies:
+        logger.warning(UNCALIBRATED)
+    settings = Settings(
+        folder.absolute(),
+        model_name or manifest.source,
+        stored_default(manifest) if policy is None else resolve_policy(policy, manifest),
+        _checked_key(os.environ.get(_KEY_VARIABLE) if api_key is None else api_key),
+        max_queue,
+        int(require_number("--max-body-mb", max_body_mb) * 2**20),
+        default_prefix_cache_mb(manifest) if prefix_cache_mb is None else prefix_cache_mb,
+        backend,
+        device,
+        threads,
+    )
+
+    def announce(port: int) -> None:
+        address = f"[{host}]" if ":" in host else host
+        print(f"Serving {settings.model_name} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
+
+    if replicas is None:
+        with needing_extra("serve"):
+            from lazyllm_runtime.server import standalone
+        standalone.serve(settings, host, port, announce)
+    else:
+        with needing_extra("ray"):
+            from lazyllm_runtime.server import replicated
+        replicated.serve(settings, host, port, announce, replicas)
+
+
+def _checked_key(key: str | None) -> str | None:
+    """An empty one is usually a variable that was never set, and must not leave the server open."""
+    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+        raise LazyLLMError(f"the API key (--api-key or {_KEY_VARIABLE}) is empty, or has a space or a non-ASCII letter")
+    return key
+
+
+def main() -> None:
+    run_command(serve_bundle)
