@@ -20,7 +20,7 @@ def masked_logits(model, token_ids, positions, visible):
         return (logits.masked_fill(~seen, -math.inf).softmax(-1) @ value).transpose(1, 2), None
 
     AttentionInterface.register("masked", attend)
-    given = positions.long() if model.config.model_type == "gpt2" else positions
+    given = positions.long() if model.config.model_type in ("gpt2", "gptj") else positions
     with patch.object(model.config, "_attn_implementation_internal", "masked"):
         return model(torch.tensor([token_ids]), position_ids=given[None], use_cache=False).logits[0]
 

@@ -9,13 +9,15 @@ import typer
 
 import lazyllm_export
 import lazyllm_runtime
-from lazyllm_runtime import LLM, Chunk, Completion, Cut, Policy, Scorer, Stats
+from lazyllm_runtime import LLM, Answer, Chunk, Completion, CritiPrefill, Cut, Policy, Scorer, Stats
+from lazyllm_tools.answer_command import answer_question
 from lazyllm_tools.bench_command import bench_bundle
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.diff_command import diff_bundle
 from lazyllm_tools.eval_command import evaluate_bundle
 from lazyllm_tools.export_command import export_bundle
 from lazyllm_tools.run_command import run_prompt
+from lazyllm_tools.serve_command import serve_bundle
 
 SAMPLING = "temperature top_p top_k seed stop"
 
@@ -53,16 +55,26 @@ def test_a_version_2_bundle_with_int4_weights_and_stored_policies_gives_the_same
         assert integer_kernels.generate(messages, 2, policy).token_ids == tokens[:2]
 
 
+def test_a_version_1_document_cache_gives_the_same_tokens():
+    fixtures = Path(__file__).parent / "fixtures"
+    documents, cache = ["Owls hunt.", "Tea is hot."], fixtures / "documents_v1.safetensors"
+    answer = LLM(fixtures / "bundle_v1").answer("Hot?", documents, 2, 6, cache=cache, preamble="Go.", saliency="paper")
+    assert (answer.documents, answer.token_ids) == ([0, 1], [24, 73, 122, 59, 194, 36])
+
+
 def test_public_names():
     assert {"LLM", "Chunk", "Completion", "Cut", "LazyLLMError", "Policy", "Scorer", "Stats"} <= set(
         lazyllm_runtime.__all__
     )
+    assert {"Answer", "CritiPrefill", "RequestCancelledError"} <= set(lazyllm_runtime.__all__)
     for kind, names in {
+        Answer: "text token_ids finish_reason stats documents",
+        CritiPrefill: "segment block budget threshold blend",
         Chunk: "text token_id completion",
         Completion: "text token_ids finish_reason stats",
-        Stats: "ttft_s total_s prompt_tokens prefill_tokens_per_layer prompt_computed",
+        Stats: "ttft_s total_s prompt_tokens prefill_tokens_per_layer prompt_computed reused_tokens",
         Cut: "layer keep",
-        Policy: "cuts scorers protect_first protect_last revive min_keep min_prompt_tokens",
+        Policy: "cuts scorers protect_first protect_last revive min_keep min_prompt_tokens critiprefill",
         Scorer: "kind heads window pool shift weight",
     }.items():
         assert [field.name for field in fields(kind)][: len(names.split())] == names.split()
@@ -71,9 +83,14 @@ def test_public_names():
 @pytest.mark.parametrize(
     ("function", "positional", "keywords"),
     [
-        (LLM, "path", "backend device threads"),
-        (LLM.generate, "self prompt max_new_tokens policy", SAMPLING),
-        (LLM.stream, "self prompt max_new_tokens policy", SAMPLING),
+        (LLM, "path", "backend device threads prefix_cache_mb"),
+        (LLM.generate, "self prompt max_new_tokens policy", f"{SAMPLING} cancel"),
+        (LLM.stream, "self prompt max_new_tokens policy", f"{SAMPLING} cancel"),
+        (LLM.agenerate, "self prompt max_new_tokens policy", ""),
+        (LLM.astream, "self prompt max_new_tokens policy", ""),
+        (LLM.answer, "self question documents top_k max_new_tokens", "cache preamble saliency cancel"),
+        (LLM.cache_documents, "self documents path", "preamble cancel"),
+        (LLM.close, "self", ""),
         (LLM.next_logits, "self prompt policy", ""),
         (lazyllm_export.export, "model out", "revision target dtype quantize max_context force progress"),
     ],
@@ -95,6 +112,10 @@ def test_public_arguments(function, positional, keywords):
             bench_bundle,
             "lengths data tasks new-tokens rounds policy peer model gguf profile out backend device threads",
         ),
+        (answer_question, "documents question top-k max-new-tokens cache write-cache preamble saliency json"),
+        (answer_question, "backend device threads"),
+        (serve_bundle, "port host api-key model-name policy max-queue max-body-mb prefix-cache-mb replicas"),
+        (serve_bundle, "backend device threads"),
         (diff_bundle, "model prompt policy backend device save-inputs layer"),
     ],
 )

@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from fastapi.testclient import TestClient
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from samples import service
 from tests.checkpoints import CONTEXT, random_prompt
 from tests.commands import command
 from tests.servers import running, wait_for
@@ -192,3 +194,14 @@ def test_a_start_that_fails_is_one_line(bundle_copy):
     assert "API key" in failure("--api-key", "")
     (bundle_copy / "layer_01.safetensors").write_bytes(b"")
     assert "layer_01.safetensors" in failure("--port", "0")
+
+
+def test_the_sample_service_answers_and_reuses_its_text(bundle, llm, monkeypatch):
+    monkeypatch.setenv("LAZYLLM_BUNDLE", str(bundle))
+    with TestClient(service.app) as client:
+        replies = [
+            client.post("/ask", json={"text": PROMPT, "question": each}) for each in ("Who?", "When?", "?" * 200)
+        ]
+    expected = llm.generate([{"role": "user", "content": f"{PROMPT}\n\nWhen?"}], 64)
+    assert (replies[1].json()["answer"], replies[2].status_code) == (expected.text, 400)
+    assert replies[1].json()["reused_tokens"] > len(PROMPT)
