@@ -18,7 +18,8 @@ class Reference:
         self.droppable = range(length)[policy.get("protect_first", 0) : -max(1, policy.get("protect_last", 1))]
         self.places_after, left = {}, len(self.droppable)
         for cut in policy["cuts"] if length >= policy.get("min_prompt_tokens", 0) else []:
-            kept = max(math.ceil(Decimal(str(cut["keep"])) * length), policy.get("min_keep", 0))
+            counted = min(length, int((length * (policy.get("taper_from") or length)) ** 0.5))
+            kept = max(math.ceil(Decimal(str(cut["keep"])) * counted), policy.get("min_keep", 0))
             places = max(0, kept - (length - len(self.droppable)))
             if places < left:
                 self.places_after[cut["layer"]] = left = places

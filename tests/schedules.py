@@ -54,6 +54,7 @@ def random_policy(seed):
         scorer = {"window": generator.choice([1, 1, 2, 8]), "pool": pool, "shift": generator.randint(0, pool // 8)}
         scorers.append(scorer | {"heads": heads[: generator.randint(0, 3)], "weight": generator.choice([0.2, 1])})
     counts = {name: generator.choice([0, 0, 2, 7]) for name in ("protect_first", "protect_last", "min_keep")}
+    counts["taper_from"] = 12 if seed % 3 == 0 else 0
     return {"cuts": random_cuts(seed), "scorers": scorers, "revive": generator.choice([None, 0, 1, 4, 20]), **counts}
 
 

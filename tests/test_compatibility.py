@@ -74,7 +74,7 @@ def test_public_names():
         Completion: "text token_ids finish_reason stats",
         Stats: "ttft_s total_s prompt_tokens prefill_tokens_per_layer prompt_computed reused_tokens",
         Cut: "layer keep",
-        Policy: "cuts scorers protect_first protect_last revive min_keep min_prompt_tokens critiprefill",
+        Policy: "cuts scorers protect_first protect_last revive min_keep min_prompt_tokens critiprefill taper_from",
         Scorer: "kind heads window pool shift weight",
     }.items():
         assert [field.name for field in fields(kind)][: len(names.split())] == names.split()

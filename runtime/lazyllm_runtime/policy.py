@@ -104,6 +104,8 @@ class Policy:
     min_keep: int = 0
     min_prompt_tokens: int = 0
     critiprefill: CritiPrefill | None = None
+    taper_from: int = 0
+    """Past this many prompt tokens, what the cuts keep grows only with the square root of the length. 0: never."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.critiprefill, CritiPrefill | None):
@@ -113,7 +115,7 @@ class Policy:
                 raise LazyLLMError(f"a Policy's {name} must be a list of {kind.__name__}")
         object.__setattr__(self, "cuts", tuple(sorted(self.cuts, key=lambda cut: cut.layer)))
         object.__setattr__(self, "scorers", tuple(self.scorers))
-        counts = ["protect_first", "protect_last", "min_keep", "min_prompt_tokens"]
+        counts = ["protect_first", "protect_last", "min_keep", "min_prompt_tokens", "taper_from"]
         for name in counts if self.revive is None else [*counts, "revive"]:
             object.__setattr__(self, name, require_integer(name, getattr(self, name), 0, _MAX_TOKENS))
         for earlier, later in pairwise(self.cuts):
@@ -131,7 +133,9 @@ class Policy:
             raise LazyLLMError(f"the policy cuts at layer {first_cut}, before any of its scorers' heads")
 
 
-def kept_count(cut: Cut, prompt_tokens: int) -> int:
+def kept_count(cut: Cut, prompt_tokens: int, taper_from: int = 0) -> int:
+    if 0 < taper_from < prompt_tokens:
+        prompt_tokens = math.isqrt(taper_from * prompt_tokens)
     # In decimal, as the user wrote it: 0.07 x 100 is 7, though floating point makes it a little more.
     return math.ceil(Fraction(str(cut.keep)) * prompt_tokens)
 

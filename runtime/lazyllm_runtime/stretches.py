@@ -34,7 +34,7 @@ def plan_stretches(
     protected = prompt_tokens - remaining
     places_before_layer: dict[int, int] = {}
     for cut in policy.cuts if prompt_tokens >= policy.min_prompt_tokens else ():
-        places = max(kept_count(cut, prompt_tokens), policy.min_keep, protected) - protected
+        places = max(kept_count(cut, prompt_tokens, policy.taper_from), policy.min_keep, protected) - protected
         # A cut that drops nothing, or has no layer after it, changes nothing.
         if places < remaining and cut.layer + 1 < layer_count:
             places_before_layer[cut.layer + 1] = remaining = places

@@ -44,6 +44,10 @@ def test_keep_rounds_up_exactly(keep, tokens, kept):
     assert kept_count(Cut(0, keep), tokens) == kept
 
 
+def test_past_the_taper_four_times_the_prompt_keeps_twice_the_tokens():
+    assert [kept_count(Cut(0, 0.5), tokens, 100) for tokens in (60, 100, 400, 1600)] == [30, 50, 100, 200]
+
+
 @pytest.mark.parametrize(
     ("policy", "message"),
     [
@@ -78,7 +82,7 @@ def test_keep_rounds_up_exactly(keep, tokens, kept):
         (scored(pool=5, shift=3), "shift must be at most 2"),
         (scored(weight=0), "weight"),
         (PAPER | {"scorers": [{}] * 65}, "limit is 64"),
-        *[(PAPER | {name: -1}, name) for name in ("protect_first", "protect_last", "revive", "min_keep")],
+        *[(PAPER | {name: -1}, name) for name in ("protect_first", "protect_last", "revive", "min_keep", "taper_from")],
         (PAPER | {"min_prompt_tokens": None}, "min_prompt_tokens"),
     ],
 )

@@ -63,6 +63,7 @@ def test_the_profile_counts_the_products_that_ran(benchmark):
         # A layer's MLP runs only for the rows that go on.
         expected = 2 * (sum(rows) * attention + (sum(rows[1:]) + 1) * mlp + head)
         assert profile["product_gflops"] * profile["products_s"] * 1e9 == pytest.approx(expected)
+        assert 0 < profile.pop("python_s") < profile["overhead_s"]
         parts = [value for name, value in profile.items() if name.endswith("_s") and name != "first_token_s"]
         assert min(parts) > 0
         assert sum(parts) == pytest.approx(profile["first_token_s"])
@@ -89,6 +90,7 @@ def test_speed_ups_pair_the_runs_of_a_round():
     assert own_row.speedups["peer"].decode == report.Spread(0.5, 0.5, 2)
     assert own_row.decode_tokens_per_s.median == 1
     assert peer_row.same_as_dense == 4 / 9
+    assert list(report.summarise([workloads.Workload("", [[0]] * 3)], [ours, peer], {2}))[1].same_as_dense == 2 / 3
 
 
 def test_why_each_peer_is_left_out(bundle_copy, tmp_path, monkeypatch):

@@ -86,7 +86,7 @@ def bench_bundle(
                 race.entrants.append(Entrant(name, peers.prepare(name)))
         race.measure_memory()
         race.measure_speed()
-        rows, profiled = list(report.summarise(loads, race.entrants)), []
+        rows, profiled = list(report.summarise(loads, race.entrants, manifest.end_token_ids)), []
         if profile:
             progress("Profiling", 0, 1)
             requests = [(load.prompts[0], each) for load in loads for each in policies.values()]

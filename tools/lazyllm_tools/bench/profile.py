@@ -40,6 +40,8 @@ class Profile:
     selection_s: float
     overhead_s: float
     """Python, and ONNX Runtime between kernels."""
+    python_s: float
+    """The part of the overhead that is outside ONNX Runtime."""
     product_gflops: float
     machine_gflops: float
 
@@ -75,13 +77,13 @@ class _Profiler:
             machine_gflops = max(machine_gflops, _matrix_gflops(self._threads))
         calls = _calls(json.loads(Path(self._session.end_profiling()).read_bytes()))
         profiles = [
-            _profile(total_s, selection_s, [event for _ in range(count) for event in next(calls)], machine_gflops)
-            for total_s, selection_s, count in measured
+            _profile(total_s, selection_s, sum(times), [event for _ in times for event in next(calls)], machine_gflops)
+            for total_s, selection_s, times in measured
         ]
         return profiles[1:]
 
-    def _measure(self, prompt: list[int], policy: Policy) -> tuple[float, float, int]:
-        """The seconds in all and in selection, and the calls of the traced session."""
+    def _measure(self, prompt: list[int], policy: Policy) -> tuple[float, float, list[float]]:
+        """The seconds in all, in selection, and in each call of the traced session."""
         selections: list[float] = []
         calls: list[float] = []
         with ExitStack() as patches:
@@ -90,7 +92,7 @@ class _Profiler:
             run = _timing(self._session.run_with_iobinding, calls)
             patches.enter_context(patch.object(self._session, "run_with_iobinding", run))
             total_s = self._llm.generate(prompt, 1, policy).stats.ttft_s
-        return total_s, sum(selections), len(calls)
+        return total_s, sum(selections), calls
 
 
 def _matrix_gflops(threads: int) -> float:
@@ -131,7 +133,9 @@ def _calls(events: Sequence[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
             kernels = []
 
 
-def _profile(total_s: float, selection_s: float, kernels: Sequence[dict[str, Any]], machine_gflops: float) -> Profile:
+def _profile(
+    total_s: float, selection_s: float, calls_s: float, kernels: Sequence[dict[str, Any]], machine_gflops: float
+) -> Profile:
     microseconds: Counter[str] = Counter()
     operations = 0
     for kernel in kernels:
@@ -150,6 +154,7 @@ def _profile(total_s: float, selection_s: float, kernels: Sequence[dict[str, Any
         others_s,
         selection_s,
         overhead_s,
+        total_s - selection_s - calls_s,
         operations / products_s / 1e9,
         machine_gflops,
     )

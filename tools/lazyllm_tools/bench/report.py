@@ -1,7 +1,7 @@
 """The benchmark's tables, and its JSON."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import takewhile
 from statistics import median
@@ -54,7 +54,7 @@ class Row:
     load_s: float
     peak_mb: float
     same_as_dense: float
-    """The share of the new tokens that come before the first difference from ours under `dense`."""
+    """The share of `dense`'s tokens, up to its end token, that come before the first difference."""
     speedups: dict[str, Speedup]
     """By peer."""
     rounds: list[Run]
@@ -64,13 +64,19 @@ class Row:
         return f"{self.prompt_tokens} {shortened(self.data)}".strip()
 
 
-def summarise(workloads: Sequence[Workload], entrants: Sequence[Entrant]) -> Iterator[Row]:
+def summarise(
+    workloads: Sequence[Workload], entrants: Sequence[Entrant], end_tokens: Collection[int] = ()
+) -> Iterator[Row]:
     """The first entrant is `dense`."""
     peers = [entrant for entrant in entrants if entrant.policy is None]
     for index, workload in enumerate(workloads):
         for entrant in entrants:
             runs, is_peer = entrant.runs[index], entrant.policy is None
-            same = sum(map(_leading_same, runs, entrants[0].runs[index]))
+            # onnxruntime-genai goes on past an end token only by never choosing one.
+            answers = [
+                [*takewhile(lambda token: token not in end_tokens, run.token_ids)] for run in entrants[0].runs[index]
+            ]
+            same, compared = sum(map(_leading_same, runs, answers)), sum(map(len, answers))
             yield Row(
                 workload.name,
                 workload.mean_tokens,
@@ -81,14 +87,14 @@ def summarise(workloads: Sequence[Workload], entrants: Sequence[Entrant]) -> Ite
                 Spread.of([run.overall_s for run in runs]),
                 entrant.load_s,
                 entrant.peak_bytes[index] / 1e6,
-                same / sum(len(run.token_ids) for run in runs),
+                same / compared if compared else 1.0,
                 {} if is_peer else {peer.name: _speedup(runs, peer.runs[index]) for peer in peers},
                 runs,
             )
 
 
-def _leading_same(run: Run, dense: Run) -> int:
-    return sum(takewhile(bool, (ours == theirs for ours, theirs in zip(run.token_ids, dense.token_ids, strict=True))))
+def _leading_same(run: Run, dense: list[int]) -> int:
+    return sum(takewhile(bool, (ours == theirs for ours, theirs in zip(run.token_ids, dense, strict=False))))
 
 
 def _speedup(ours: Sequence[Run], theirs: Sequence[Run]) -> Speedup:
@@ -121,11 +127,11 @@ def speedup_table(rows: Sequence[Row]) -> list[list[str]]:
 
 
 def profile_table(profiled: Sequence[tuple[Row, "Profile"]]) -> list[list[str]]:
-    parts = ["matrix products", "attention", "other kernels", "selection", "overhead"]
+    parts = ["matrix products", "attention", "other kernels", "selection", "overhead", "(Python)"]
     cells = [["prompt", "policy", "first token, s", *parts, "products, GFLOP/s"]]
     for row, each in profiled:
         seconds = each.products_s, each.attention_s, each.other_kernels_s, each.selection_s, each.overhead_s
-        shares = (f"{part / each.first_token_s:.1%}" for part in seconds)
+        shares = (f"{part / each.first_token_s:.1%}" for part in (*seconds, each.python_s))
         rate = (
             f"{each.product_gflops:.0f}, {each.product_gflops / each.machine_gflops:.0%} of {each.machine_gflops:.0f}"
         )

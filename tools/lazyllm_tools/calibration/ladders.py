@@ -16,6 +16,7 @@ SHORTEST_PRUNED_PROMPT = 768
 """For the default policy. Below it there is little time to save, and each token holds more of the prompt."""
 
 _QUESTION_TOKENS = 48
+_TAPER_FROM = 2048
 
 
 def retrieval_ladder(survey: Survey, shape: ModelShape, scales: Sequence[float] = (1, 1.4, 2)) -> list[Policy]:
@@ -27,7 +28,11 @@ def retrieval_ladder(survey: Survey, shape: ModelShape, scales: Sequence[float] 
     fastest = Policy(
         [], _passage_scorers(heads, 191, 1), protect_first=16, protect_last=_QUESTION_TOKENS, revive=0, min_keep=256
     )
-    ladder = [replace(fastest, cuts=_cuts({layer: scale * keep for layer, keep in shares.items()})) for scale in scales]
+    ladder = []
+    for scale in scales:
+        cuts = _cuts({layer: scale * keep for layer, keep in shares.items()})
+        # A model that needs wider cuts on short probes is not trusted with narrower ones on long prompts.
+        ladder.append(replace(fastest, cuts=cuts, taper_from=_TAPER_FROM if scale <= 1 else 0))
     if len(heads) > 1:
         ladder.append(replace(fastest, cuts=_cuts({max(heads): 0.3})))
     return ladder
