@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -110,6 +111,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--kill-a-replica", action="store_true", help="of two, on Ray Serve")
     options = parser.parse_args()
+    warnings.simplefilter("ignore", DeprecationWarning)  # The client's, of /v1/completions.
     llm = LLM(options.bundle)
     expected = {prompt: llm.generate(prompt, NEW_TOKENS).text for prompt in make_prompts()}
     flags = ("--replicas", "2") if options.kill_a_replica else ("--max-queue", "12")  # Fewer than the clients.

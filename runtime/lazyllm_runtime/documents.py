@@ -84,7 +84,8 @@ def extend(
     found = request.read_prompt(prompt) if scored else request.step(prompt)
     if not np.isfinite(found).all():
         raise FloatingPointError
-    return request.save(range(start, len(prompt))), list(found) if scored else []
+    caches = executor.save_caches(range(executor.shape.layers), range(start, len(prompt)))
+    return Span(caches), list(found) if scored else []
 
 
 class FreshDocuments:

@@ -180,9 +180,11 @@ class Executor:
             found += (logits[np.arange(len(wanted)), wanted] - np.log(np.exp(logits).sum(1))).tolist()
         return found
 
-    def save_caches(self, layers: range, slots: range) -> Array:
-        """[layers, 2, kv_heads, slots, head_size] A copy of keys and values, on the device."""
-        saved = self.memory.zeros((len(layers), 2, self.shape.kv_heads, len(slots), self.shape.head_size), self._dtype)
+    def save_caches(self, layers: range, slots: range, saved: Array = None) -> Array:
+        """[layers, 2, kv_heads, slots, head_size] A copy of keys and values on the device, in `saved` if given."""
+        if saved is None:
+            shape = len(layers), 2, self.shape.kv_heads, len(slots), self.shape.head_size
+            saved = self.memory.zeros(shape, self._dtype)
         for layer, pair in zip(layers, saved, strict=True):
             pair[0], pair[1] = (cache[0, :, slots.start : slots.stop] for cache in self._caches[layer])
         return saved
@@ -192,11 +194,12 @@ class Executor:
             for cache, part in zip(self._caches[layer], pair, strict=True):
                 cache[0, :, first_slot : first_slot + part.shape[1]] = part
 
-    def save_states(self, tokens: range) -> Array:
-        """[tokens, hidden] A copy, on the device."""
+    def save_states(self, tokens: range, saved: Array = None) -> Array:
+        """[tokens, hidden] Likewise."""
         self._bring_in_flight(_NO_TOKENS)
         self._in_flight = _NO_TOKENS
-        saved = self.memory.zeros((len(tokens), self.shape.hidden_size), self._dtype)
+        if saved is None:
+            saved = self.memory.zeros((len(tokens), self.shape.hidden_size), self._dtype)
         saved[:] = self._aux[tokens.start : tokens.stop]
         return saved
 

@@ -79,9 +79,7 @@ class LLM:
             self._memory = self._backend.memory
             with self._memory.active():
                 self._executor = self._executor_type(self._backend, bundle.manifest)
-        self._prefixes = (
-            PrefixCache(int(min(prefix_cache_mb, 2**40) * 2**20), bundle.manifest) if prefix_cache_mb else None
-        )
+        self._prefixes = self._prefix_cache(prefix_cache_mb) if prefix_cache_mb else None
         self._turns, self._closed = Turns(), False
         self._worker = ThreadPoolExecutor(1, "lazyllm")  # Its thread starts with the first async request.
         self._told_of_default = False
@@ -228,6 +226,13 @@ class LLM:
                 return self._memory.download(span.caches), score
 
         write_cache(Path(require_path("path", path)), self._manifest, preamble, texts, fresh, on_host)
+
+    def _prefix_cache(self, megabytes: float) -> PrefixCache:
+        try:
+            with self._memory.active():
+                return PrefixCache(int(min(megabytes, 2**40) * 2**20), self._manifest, self._memory)
+        except MemoryError:
+            raise LazyLLMError(f"not enough memory for a prefix cache of {megabytes:g} MB; make it smaller") from None
 
     def _new_request(self, policy: PolicyLike | None, prompt_ids: list[int], new_tokens: int) -> Request:
         if policy is None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lazyllm_runtime.bundle import DTYPES, Manifest
+from lazyllm_runtime.backends.base import Memory
+from lazyllm_runtime.bundle import DTYPES, Manifest, ModelShape
 from lazyllm_runtime.cache_index import Indices, Span
 
 _MAX_ENTRIES = 256
@@ -21,24 +22,23 @@ class _Entry:
     start: int
     parent: "_Entry | None"
     span: Span
-    size: int
+    place: range
+    """In the pool."""
 
 
 def bytes_a_token(manifest: Manifest, layers: int) -> int:
-    shape = manifest.shape
-    numbers = 2 * layers * shape.kv_heads * shape.head_size + (shape.hidden_size if layers < shape.layers else 0)
-    return numbers * DTYPES[manifest.dtype].itemsize
+    return _numbers_a_token(manifest.shape, layers) * DTYPES[manifest.dtype].itemsize
 
 
 class PrefixCache:
-    def __init__(self, budget_bytes: int, manifest: Manifest) -> None:
-        self._budget, self._manifest = budget_bytes, manifest
+    """All of its memory is taken at the start, so that a server neither grows nor waits for new pages."""
+
+    def __init__(self, budget_bytes: int, manifest: Manifest, memory: Memory) -> None:
+        self._shape = manifest.shape
+        self._pool = memory.zeros((budget_bytes // DTYPES[manifest.dtype].itemsize,), manifest.dtype)
+        self._pool[:] = 0
         self._entries: list[_Entry] = []
         """The least recently used first. A parent always comes after its children, so the first has none."""
-
-    @property
-    def size(self) -> int:
-        return sum(entry.size for entry in self._entries)
 
     def clear(self) -> None:
         self._entries = []
@@ -52,19 +52,30 @@ class PrefixCache:
             stop = entry.start
         return spans[::-1]
 
-    def add(self, layers: int, token_ids: Indices, save: Callable[[range], Span]) -> None:
+    def add(self, layers: int, token_ids: Indices, fill: Callable[[range, Span], None]) -> None:
         """Keep as much of the rest of this prompt as the budget allows."""
         chain, start = self._longest(layers, token_ids)
-        token_bytes = bytes_a_token(self._manifest, layers)
-        room = self._budget - sum(entry.size for entry in chain)
-        count = min(len(token_ids) - start, room // token_bytes)
+        width = _numbers_a_token(self._shape, layers)
+        count = min(len(token_ids) - start, max(map(len, self._gaps(chain))) // width)
         if count < _FEWEST_TOKENS or len(chain) == _MAX_ENTRIES:
             return
-        while self.size + count * token_bytes > self._budget or len(self._entries) == _MAX_ENTRIES:
+        while max(map(len, self._gaps(self._entries))) < count * width or len(self._entries) == _MAX_ENTRIES:
             del self._entries[0]
-        span, parent = save(range(start, start + count)), chain[0] if chain else None
-        entry = _Entry(layers, token_ids[: start + count], start, parent, span, count * token_bytes)
+        place = min((gap for gap in self._gaps(self._entries) if len(gap) >= count * width), key=len)[: count * width]
+        span = self._span_at(place, layers, count)
+        fill(range(start, start + count), span)
+        entry = _Entry(layers, token_ids[: start + count], start, chain[0] if chain else None, span, place)
         self._entries.insert(len(self._entries) - len(chain), entry)
+
+    def _gaps(self, entries: list[_Entry]) -> list[range]:
+        edges = [0, *sorted(edge for each in entries for edge in (each.place.start, each.place.stop)), len(self._pool)]
+        return list(map(range, edges[::2], edges[1::2]))
+
+    def _span_at(self, place: range, layers: int, count: int) -> Span:
+        shape, numbers = self._shape, self._pool[place.start : place.stop]
+        in_caches = 2 * layers * shape.kv_heads * count * shape.head_size
+        states = numbers[in_caches:].reshape(count, -1) if layers < shape.layers else None
+        return Span(numbers[:in_caches].reshape(layers, 2, shape.kv_heads, count, -1), states)
 
     def _longest(self, layers: int, token_ids: Indices) -> tuple[list[_Entry], int]:
         """The entry that matches furthest, then its ancestors, all marked as used; and how far that is."""
@@ -79,6 +90,10 @@ class PrefixCache:
             best = best.parent
         self._entries = [*(entry for entry in self._entries if entry not in chain), *chain]
         return chain, length
+
+
+def _numbers_a_token(shape: ModelShape, layers: int) -> int:
+    return 2 * layers * shape.kv_heads * shape.head_size + (shape.hidden_size if layers < shape.layers else 0)
 
 
 def _shared_length(one: Indices, other: Indices) -> int:

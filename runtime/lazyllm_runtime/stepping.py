@@ -72,11 +72,6 @@ class Request:
             found += self._executor.log_probabilities(token_ids[tokens[0] + 1 : tokens[-1] + 2])
         return found
 
-    def save(self, tokens: range) -> Span:
-        """Of prompt tokens that have passed the first stretch and no other."""
-        states = self._executor.save_states(tokens) if len(self._stretches) > 1 else None
-        return Span(self._executor.save_caches(self._stretches[0].layers, tokens), states)
-
     def suspend(self) -> None:
         """Between steps, copy out all that `resume` needs after another request has had the buffers."""
         saved = [self._executor.save_caches(each.layers, range(len(each.slots.tokens))) for each in self._stretches]
@@ -122,7 +117,7 @@ class Request:
                 else:
                     selected[self._kept_and_revived(stretch, candidates, self._policy.revive)] = True
             if prefill and self._prefixes and stretch is self._stretches[0]:
-                self._prefixes.add(stretch.layers.stop, self._as_in_dense(new_ids), self.save)
+                self._prefixes.add(stretch.layers.stop, self._as_in_dense(new_ids), self._share)
         self._scores.next_step()
 
     def _adopt(self, prompt: Indices) -> None:
@@ -139,6 +134,11 @@ class Request:
         if known:
             first.slots.admit(np.arange(self._length), np.ones(self._length, np.bool_))
         self._depth[: self._length], self.reused_tokens = first.layers.stop, self._length
+
+    def _share(self, tokens: range, span: Span) -> None:
+        self._executor.save_caches(self._stretches[0].layers, tokens, span.caches)
+        if span.states is not None:
+            self._executor.save_states(tokens, span.states)
 
     def _as_in_dense(self, prompt: Indices) -> Indices:
         """The start of the prompt on which the first stretch does what it would under any other policy."""

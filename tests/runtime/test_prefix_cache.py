@@ -56,7 +56,7 @@ def test_what_critiprefill_thinned_is_neither_stored_nor_replaced(reusing, llm):
 def test_each_turn_of_a_chat_reuses_the_last(reusing, llm):
     reused = [assert_same(reusing, llm, SHARED[:length], "dense").reused_tokens for length in (20, 40, 60, 50)]
     assert reused == [0, 20, 40, 49]
-    assert reusing._prefixes.size == 60 * TOKEN_BYTES
+    assert sum(each.span.caches.nbytes for each in reusing._prefixes._entries) == 60 * TOKEN_BYTES
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -80,7 +80,7 @@ def test_the_least_recently_used_goes_first_and_a_long_prompt_keeps_its_start(bu
     assert reused == [0, 0, 39, 0, 39, 0, 0, 100]
 
 
-@pytest.mark.parametrize("budget", [-1, "1", float("nan")])
+@pytest.mark.parametrize("budget", [-1, "1", float("nan"), 1e300])
 def test_a_bad_budget_is_named(bundle, budget):
-    with pytest.raises(LazyLLMError, match="prefix_cache_mb"):
+    with pytest.raises(LazyLLMError, match=r"prefix.cache"):
         LLM(bundle, prefix_cache_mb=budget)

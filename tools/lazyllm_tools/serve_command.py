@@ -29,7 +29,7 @@ def serve_bundle(
     max_queue: Annotated[int, Option(min=0, max=10_000, help="Requests that may wait. More get a 429.")] = 16,
     max_body_mb: Annotated[float, Option(min=0.001, max=1024, help="A larger request gets a 413.")] = 4,
     prefix_cache_mb: Annotated[
-        float | None, Option(min=0, help="0 turns reuse off. Default: two full contexts, up to 4096.")
+        float | None, Option(min=0, help="0 turns reuse off. Default: two full contexts, up to 2048.")
     ] = None,
     replicas: Annotated[int | None, Option(min=1, help="Run this many copies on Ray Serve.")] = None,
     backend: BackendOption = None,

@@ -7,7 +7,7 @@ from lazyllm_runtime.bundle import Manifest
 from lazyllm_runtime.policy import Policy
 from lazyllm_runtime.prefix_cache import bytes_a_token
 
-_MOST_DEFAULT_CACHE_MB = 4096
+_MOST_DEFAULT_CACHE_MB = 2048
 
 
 @dataclass(frozen=True)
