@@ -19,7 +19,7 @@ def test_service_goes_on_when_a_replica_is_killed(bundle, llm, tmp_path):
             asked = {"model": server.model, "prompt": random_prompt(30, seed), "temperature": 0, "max_tokens": 40}
             return client.completions.create(**asked).choices[0].text
 
-        assert len(first) == 2
+        assert [os.getpriority(os.PRIO_PROCESS, each) for each in first] == [os.nice(0)] * 2
         expected = [llm.generate(random_prompt(30, seed), 40, "paper").text for seed in range(40)]
         assert list(pool.map(ask, range(40))) == expected
         wait_for(lambda: len(set(replica_ids(server)) - {first[0]}) == 2)

@@ -7,13 +7,17 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
-# Ray reads this as it is imported. It keeps a cluster that we start on the loopback interface.
+# For a cluster that we start. Ray reads these as it is imported.
 if "RAY_ADDRESS" not in os.environ:
-    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Stay on the loopback interface.
+    # On a busy machine, Ray's defaults starve its proxy and then kill it for being slow to start.
+    os.environ.setdefault("RAY_worker_niceness", "0")
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "30")
 
 import ray
 from fastapi import FastAPI
 from ray import serve as ray_serve
+from ray.exceptions import RayError
 
 from lazyllm_runtime.backends import choose_backend
 from lazyllm_runtime.bundle import Bundle
@@ -49,10 +53,10 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[int], No
     stopping = threading.Event()
     try:
         quiet = {"log_level": "WARNING", "enable_access_log": False}
-        ray_serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
         try:
+            ray_serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
             ray_serve.run(_application(settings, replicas), name=APPLICATION, logging_config=quiet)
-        except RuntimeError as error:
+        except (RuntimeError, TimeoutError, RayError) as error:
             raise LazyLLMError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}") from None
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, lambda *_: stopping.set())
