@@ -3,6 +3,7 @@ from functools import cache, partial
 
 import pytest
 from hypothesis import settings
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from lazyllm_export import export
 from lazyllm_runtime import LLM
@@ -11,6 +12,8 @@ from tests.checkpoints import load_model, make_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# torch rebuilds this table for every graph, which is a third of a tiny model's export.
+ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
 
 
 @pytest.fixture(scope="session", autouse=True)
