@@ -20,6 +20,7 @@ from lazyllm_runtime.bundle import Manifest
 from lazyllm_runtime.cache_index import Span
 from lazyllm_runtime.documents import Documents, Layout
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.prompts import PromptEncoder
 from lazyllm_runtime.text_files import replacing
 
 FORMAT_NAME = "lazyllm-trt document cache"
@@ -76,9 +77,12 @@ def write_cache(
 class StoredDocuments:
     """Any of a cache's documents, in any order. Each is read when it is needed."""
 
-    def __init__(self, path: Path, manifest: Manifest, memory: Memory, preamble: str, texts: Sequence[str]) -> None:
+    def __init__(
+        self, path: Path, manifest: Manifest, memory: Memory, encoder: PromptEncoder, preamble: str, texts: list[str]
+    ) -> None:
         self._path, self._manifest, self._memory = path, manifest, memory
         with self._reading():
+            path.open("rb").close()  # safetensors names the wrong cause for a folder.
             self._file = safe_open(path, "numpy")
             stored = self._file.metadata() or {}
             self._check_origin(stored, preamble)
@@ -88,6 +92,8 @@ class StoredDocuments:
             self.layout = Layout([int(token) for token in layout["opening"]], float(layout["extent"]))
             if not 0 < self.layout.extent < math.inf:
                 raise ValueError(f"its extent is {self.layout.extent}")
+            if not encoder.opens_with(preamble, self.layout.opening):
+                raise LazyLLMError(f"the document cache {path} was made with another chat template; {_REMEDY}")
             self._records = dict(zip(layout["order"], self._file.get_tensor("records").tolist(), strict=True))
             self._names = [_text_digest(text) for text in texts]
             for index, name in enumerate(self._names):
@@ -136,16 +142,17 @@ class StoredDocuments:
         try:
             yield
         except OSError as error:
-            raise LazyLLMError(f"cannot read the document cache {self._path}: {error}") from None
+            raise LazyLLMError(f"cannot read the document cache {self._path}: {error.strerror or error}") from None
         except (SafetensorError, LookupError, ValueError, TypeError, RecursionError) as error:
             raise LazyLLMError(f"{self._path} is damaged, or is not a document cache ({error}); {_REMEDY}") from None
 
 
 def _require_replaceable(path: Path) -> None:
+    """An earlier cache is, and so is an empty file, as from mktemp."""
     if os.path.lexists(path):
         try:
             with path.open("rb") as file:
-                ours = FORMAT_NAME.encode() in file.read(100)
+                ours = FORMAT_NAME.encode() in file.read(100) or (path.is_file() and not file.tell())
         except OSError:
             ours = False
         if not ours:

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,7 +65,7 @@ def require_text(name: str, text: object) -> str:
         raise LazyLLMError(f"{name} must be a string, not {reprlib.repr(text)}")
     if not text.strip():
         raise LazyLLMError(f"{name} is empty")
-    return text.strip()
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def require_room(name: str, tokens: int, beside: int, context: int) -> None:

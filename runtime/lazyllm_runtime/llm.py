@@ -161,6 +161,8 @@ class LLM:
         **options: Unpack[SamplingOptions],
     ) -> AsyncGenerator[Chunk, None]:
         """As `stream`, for `async for`. Bad arguments raise at the first chunk."""
+        if "cancel" in options:
+            raise LazyLLMError("an async request takes no cancel event; cancel its task")
         cancel = threading.Event()
         chunks = await asyncio.to_thread(self.stream, prompt, max_new_tokens, policy, cancel=cancel, **options)
         async with aclosing(in_background(self._worker, chunks, cancel)) as arriving:
@@ -199,7 +201,8 @@ class LLM:
         if cache is None:
             source = FreshDocuments(self._executor, self._prompts, texts, opening)
         else:
-            source = StoredDocuments(Path(require_path("cache", cache)), self._manifest, self._memory, preamble, texts)
+            path = Path(require_path("cache", cache))
+            source = StoredDocuments(path, self._manifest, self._memory, self._prompts, preamble, texts)
         paths = Superposition(self._executor, self._prompts, source, texts, question, closing, top_k, saliency)
         with self._turn(None, cancel):
             request, prompt_ids, budget = paths.join(max_new_tokens)

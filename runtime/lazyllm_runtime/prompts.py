@@ -63,6 +63,10 @@ class PromptEncoder:
             )
         return self._checked(items)
 
+    def opens_with(self, preamble: str, token_ids: list[int]) -> bool:
+        """A template that writes the date never gives the same tokens for long, so any will do."""
+        return "strftime_now" in (self._chat_template or "") or self.around(preamble)[0] == token_ids
+
     def around(self, preamble: str) -> tuple[list[int], str]:
         """The tokens that open a prompt with `preamble`, and the text that closes it: a user's turn, if it can."""
         text, name = preamble + "\n\n", "the preamble"

@@ -1,6 +1,7 @@
 """Superposition Prompting (Merth et al., 2024): each document and its own copy of the question form a path."""
 
 import heapq
+import logging
 import math
 import reprlib
 from collections.abc import Sequence
@@ -27,6 +28,10 @@ _RIVALS = 2
 """How many paths beyond `top_k` the match saliency may run."""
 _RIVAL_SHARE = 0.5
 """Of the best word match. A document with less is no rival."""
+_MOST_SQUEEZE = 2.5
+"""Tokens to a position. Past this, models misread."""
+
+logger = logging.getLogger("lazyllm_runtime")
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class Superposition:
         every_path = (self._path(opening, index) for index in self._candidates)
         paths = heapq.nsmallest(self._top_k, every_path, lambda path: (-path.saliency, self._texts[path.index]))
         self._chosen = [path.index for path in paths]
+        self._warn_if_squeezed(paths[0])
         known = [opening, *(span for path in paths for span in (path.document, path.question))]
         prompt = [0] * sum(map(len, known)) + self._closing
         if len(prompt) > context:
@@ -99,6 +105,13 @@ class Superposition:
         times = joined.stats.ttft_s, joined.stats.total_s
         stats = Stats(*times, prompt_tokens, per_layer, computed / prompt_tokens, needed if stored else 0)
         return Answer(joined.text, joined.token_ids, joined.finish_reason, stats, self._chosen)
+
+    def _warn_if_squeezed(self, path: _Path) -> None:
+        if len(path.document) > _MOST_SQUEEZE * (extent := self._documents.layout.extent):
+            logger.warning(
+                f"document {path.index} has {len(path.document)} tokens in {extent:.0f} positions, and may be misread; "
+                "give documents of similar lengths, and join headings and other very short ones to their text"
+            )
 
     def _shortlist(self) -> list[int]:
         matches = self._matches

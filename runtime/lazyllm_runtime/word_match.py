@@ -7,14 +7,21 @@ from collections.abc import Sequence
 
 # Scripts that put no space between words are taken a character at a time.
 _WORD = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u9fff]+|\w")
+_ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|e?s|e)$")
 _STEM_LENGTH = 5
+# A few documents are too few to show that these words are common, and questions are full of them.
+_FUNCTION_WORDS = re.compile(
+    r"wh(?:at|en|ere|ich|o|om|ose|y)|how|many|much|do|does|did|is|are|was|were|be|been|has|have|had|can|could|will"
+    r"|would|should|a|an|the|this|that|there|it|its|i|me|my|we|our|you|your|s|of|in|on|at|to|for|from|by|with|as|and|or"
+)
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75
 
 
 def match_scores(question: str, documents: Sequence[str]) -> list[float]:
-    counts = [_stems(document) for document in documents]
+    counts = [Counter(map(_stem, _words(document))) for document in documents]
     mean_length = sum(each.total() for each in counts) / len(counts) or 1
-    holders = {stem: sum(stem in each for each in counts) for stem in _stems(question)}
+    asked = dict.fromkeys(_stem(word) for word in _words(question) if not _FUNCTION_WORDS.fullmatch(word))
+    holders = {stem: sum(stem in each for each in counts) for stem in asked}
     rarity = {stem: math.log((len(counts) + 1) / (held + 0.5)) for stem, held in holders.items()}
 
     def score(own: Counter[str]) -> float:
@@ -24,5 +31,9 @@ def match_scores(question: str, documents: Sequence[str]) -> list[float]:
     return [score(each) for each in counts]
 
 
-def _stems(text: str) -> Counter[str]:
-    return Counter(word[:_STEM_LENGTH] for word in _WORD.findall(text.casefold()))
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+def _stem(word: str) -> str:
+    return _ENDING.sub("", word)[:_STEM_LENGTH]

@@ -33,6 +33,7 @@ def test_models_and_probes(server):
     (model,) = server.client().models.list()
     assert server.client().models.retrieve(model.id) == Model.model_validate(model.to_dict())
     assert [server.fetch(path)[0] for path in ("/health", "/ready")] == [200, 200]
+    assert "base URL ends in /v1" in server.fetch("/models")[1]
     with pytest.raises(openai.NotFoundError, match=server.model) as missing:
         server.client().completions.create(model="gpt-4", prompt="Hi")
     assert missing.value.code == "model_not_found"

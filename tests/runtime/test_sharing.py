@@ -162,3 +162,8 @@ def test_the_library_prints_nothing(bundle):
     program = "import sys; from lazyllm_runtime import LLM; LLM(sys.argv[1]).generate('Hi')"
     done = subprocess.run([sys.executable, "-c", program, bundle], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_an_async_request_refuses_a_cancel_event(llm):
+    with pytest.raises(LazyLLMError, match="cancel its task"):
+        asyncio.run(llm.agenerate([1], cancel=threading.Event()))

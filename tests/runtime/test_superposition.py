@@ -68,6 +68,38 @@ def test_words_match_in_any_case_ending_or_script():
     assert match_scores("东京在哪里", ["巴黎很美", "东京是首都"])[0] == 0 < match_scores("东京", ["东京是首都"])[0]
 
 
+@pytest.mark.parametrize(
+    "rival", ["When the tide is low the pool does not open.", "When does the museum open? At ten."]
+)
+def test_a_questions_function_words_do_not_outweigh_its_subject(rival):
+    right, wrong, _ = match_scores("When does the bakery open?", ["The bakery opens at six.", rival, "Ferries go."])
+    assert right > 2 * wrong > 0
+
+
+def test_decomposed_accents_change_nothing(llm):
+    composed, decomposed = (ask(llm, [name, "Muller"], "M\u00fcller?", 1) for name in ("M\u00fcller", "Mu\u0308ller"))
+    assert (decomposed.documents, decomposed.token_ids) == ([0], composed.token_ids)
+
+
+def test_a_squeezed_document_is_warned_of(llm, caplog):
+    ask(llm)
+    assert not caplog.text
+    ask(llm, ["A", "B", "Tea is hot, and so is soup."], top_k=1)
+    assert "document 2 has 29 tokens in 4 positions" in caplog.text
+
+
+def test_a_cache_outlives_the_date_in_a_template_but_not_an_edit(bundle_copy, cache):
+    template = bundle_copy / "chat_template.jinja"
+    original = template.read_text()
+    template.write_text("Arr. " + original)
+    with pytest.raises(LazyLLMError, match="another chat template"):
+        ask(LLM(bundle_copy), cache=cache)
+    template.write_text("{{ strftime_now('%f') }}" + original)
+    dated = LLM(bundle_copy)
+    dated.cache_documents(DOCUMENTS, cache, preamble=PREAMBLE)
+    assert ask(dated, cache=cache, top_k=1).documents == [1]
+
+
 def test_another_process_uses_a_cache_for_some_of_its_documents(bundle, llm, cache):
     some = [DOCUMENTS[2], f"{DOCUMENTS[1]}\n"]
     program = (
@@ -115,8 +147,10 @@ def test_writing_replaces_only_a_cache_and_only_whole(llm, cache, tmp_path):
     with pytest.raises(RequestCancelledError):
         llm.cache_documents(DOCUMENTS, cache, cancel=cancel)
     assert (cache.read_bytes(), notes.read_text(), len(list(tmp_path.iterdir()))) == (before, "mine", 2)
-    llm.cache_documents(["Twice", "Twice"], cache, preamble=PREAMBLE)
-    assert ask(llm, ["Twice", "Twice"], cache=cache).documents == [0, 1]
+    (empty := tmp_path / "empty").touch()
+    for path in cache, empty:
+        llm.cache_documents(["Twice", "Twice"], path, preamble=PREAMBLE)
+        assert ask(llm, ["Twice", "Twice"], cache=path).documents == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +171,8 @@ def test_writing_replaces_only_a_cache_and_only_whole(llm, cache, tmp_path):
         ({"question": "?" * 140}, "the question has"),
         ({"preamble": "x" * 200}, "the preamble has"),
         ({"saliency": "luck"}, "saliency must be one of"),
-        ({"cache": "missing.safetensors"}, "cannot read the document cache"),
+        ({"cache": "missing.safetensors"}, "cannot read the document cache missing.safetensors: No such file"),
+        ({"cache": "."}, "Is a directory"),
     ],
 )
 def test_bad_input_is_named(llm, options, message):

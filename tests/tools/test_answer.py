@@ -22,6 +22,13 @@ def test_every_form_of_file_gives_the_same_documents(name, content, tmp_path):
     assert read_documents(tmp_path / name) == ["One\nline", "Tea: two"]
 
 
+def test_a_heading_goes_with_its_text_and_a_file_without_blank_lines_is_noted(tmp_path, caplog):
+    (path := tmp_path / "a.md").write_text("# Guide\n\n## Tea\n \n\nHot.\n\n#1 fish\n\nIce")
+    assert (read_documents(path), caplog.text) == (["# Guide\n## Tea\nHot.", "#1 fish", "Ice"], "")
+    path.write_text("Tea\nIce")
+    assert read_documents(path) == ["Tea\nIce"] and "is one document" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -1,11 +1,15 @@
 """Read the documents that lazyllm-answer is given."""
 
+import logging
 import re
 from pathlib import Path
 
 from lazyllm_runtime.documents import MAX_CHARACTERS, MAX_DOCUMENTS, require_text
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.text_files import read_json, read_json_lines, read_text
+
+# Markdown's. As a document of its own, one would shorten the span that all share.
+_HEADING = re.compile(r"^(#{1,6} .*)\n\s*\n", re.MULTILINE)
 
 
 def paragraphs(text: str) -> list[str]:
@@ -29,7 +33,9 @@ def read_documents(path: Path) -> list[str]:
             raise LazyLLMError(f"{name} must hold a list")
         texts = [_text(f"{path}, item {index}", item) for index, item in enumerate(items)]
     else:
-        texts = paragraphs(read_text(path, name, MAX_CHARACTERS))
+        texts = paragraphs(_HEADING.sub(r"\1\n", read_text(path, name, MAX_CHARACTERS)))
+        if len(texts) == 1 and "\n" in texts[0]:
+            logging.warning(f"{name} is one document; a blank line starts another")
     if not texts:
         raise LazyLLMError(f"{name} holds no documents")
     return texts

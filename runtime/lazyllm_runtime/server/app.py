@@ -43,11 +43,11 @@ def create_app(service: Service) -> FastAPI:
     async def chat() -> Response:
         return Exchange(service, chat=True)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return json_response({"status": "alive"})
 
-    @app.get("/ready")
+    @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
         if not service.loading.done() or service.loading.exception():
             raise Refusal(503, "the model has not loaded yet", headers={"Retry-After": "1"})
@@ -65,9 +65,9 @@ def create_app(service: Service) -> FastAPI:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(
-            error.status_code, f"{error.detail}: {request.method} {request.url.path}", headers=error.headers
-        )
+        path = request.url.path
+        hint = "; the base URL ends in /v1" if error.status_code == 404 and not path.startswith("/v1/") else ""
+        error = Refusal(error.status_code, f"{error.detail}: {request.method} {path}{hint}", headers=error.headers)
     if not isinstance(error, Refusal):
         error = Refusal(500, "the server failed; its log has the cause")
     return json_response(error.body, error.status, error.headers)
