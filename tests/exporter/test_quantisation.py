@@ -107,6 +107,17 @@ def test_diff_passes_it_and_fails_it_against_another_checkpoint(quantised, tied_
     assert "off the checkpoint's" in faults[0].description
 
 
+def test_diff_allows_for_the_rounding_of_inputs_beside_an_outlier(tmp_path):
+    model = load_model(make_checkpoint(tmp_path / "checkpoint", num_hidden_layers=2))
+    layer = model.model.layers[1]
+    layer.post_attention_layernorm.weight.data[::BLOCK] = 300
+    for product in layer.mlp.gate_proj, layer.mlp.up_proj:
+        product.weight.data[:, ::BLOCK] = 0
+    model.save_pretrained(tmp_path / "checkpoint")
+    export(tmp_path / "checkpoint", tmp_path / "engines", target="onnxruntime", quantize="int8")
+    assert Diff(tmp_path / "engines", None, None, None).compare(None, "dense").faults == []
+
+
 def test_a_shape_that_does_not_divide_is_kept_and_reported(tmp_path, caplog):
     checkpoint = make_checkpoint(tmp_path / "checkpoint", intermediate_size=80, num_hidden_layers=2, mlp_bias=True)
     export(checkpoint, tmp_path / "engines", target="onnxruntime", quantize="int8")

@@ -10,6 +10,7 @@ import torch
 from polygraphy.comparator import Comparator, IterationResult, RunResults, SimpleCompareFunc
 from polygraphy.json import save_json
 from polygraphy.logger import G_LOGGER
+from safetensors import safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from lazyllm_export.checkpoint import Checkpoint
@@ -20,6 +21,7 @@ from lazyllm_runtime.executor import working_rows
 from lazyllm_runtime.policy import Policy
 from lazyllm_runtime.policy_names import PolicyLike, resolve_policy
 from lazyllm_runtime.prompts import PromptEncoder
+from lazyllm_runtime.quantisation import BLOCK, CODES
 from lazyllm_runtime.skeleton import Skeleton
 from lazyllm_runtime.stored_model import stored_config, stored_weights
 from lazyllm_runtime.weightless_model import stored_names
@@ -53,7 +55,7 @@ TOLERANCES = {
     "bfloat16": Tolerance(8e-2, 2e-1, 2e-1),
 }
 _INT8_ACTIVATIONS = Tolerance(8e-2, 3e-1, 2e-1)
-"""ONNX Runtime's quantised kernels round their inputs too, and the reference does not."""
+"""The reference rounds its inputs as the integer kernels do, but a value near a half may go the other way."""
 _ROUNDING = {"int8": 0.02, "int4": 0.2}
 """The most that quantising moves a matrix, as a share of its norm."""
 
@@ -91,7 +93,9 @@ class Diff:
     def __init__(self, folder: Path, model: str | None, backend: str | None, device: str | None) -> None:
         self._bundle = bundle = _InspectedBundle(folder)
         self._shape, self._tolerance = bundle.manifest.shape, TOLERANCES[bundle.manifest.dtype]
-        if bundle.manifest.quantisation and bundle.manifest.target == "onnxruntime" and backend != "torch":
+        on_onnxruntime = bundle.manifest.target == "onnxruntime" and backend != "torch"
+        self._integer_kernels = on_onnxruntime and bundle.manifest.quantisation is not None
+        if self._integer_kernels:
             self._tolerance = _INT8_ACTIVATIONS
         self._steps = min(_STEPS, self._shape.max_context // 2 + 1)
         self._stages = [*stage_names(self._shape.layers), "head", "whole model"]
@@ -107,6 +111,8 @@ class Diff:
             raise LazyLLMError("lazyllm-diff does not check critiprefill; give a policy without it")
         pruned = replace(pruned, min_prompt_tokens=0, min_keep=0)  # Or a short prompt would test no pruning.
         model, report = self._load_reference()
+        if self._integer_kernels:
+            _round_inputs(model, self._bundle)
         reference = TransformersRunner(model, self._runner)
         for run, self._runner.policy in {"dense": Policy(), "pruned": pruned}.items():
             with G_LOGGER.verbosity(G_LOGGER.CRITICAL), explaining_memory_errors(self._shape.max_context):
@@ -230,3 +236,17 @@ class Diff:
                 f"which transformers scores {gap:.2%} higher",
             )
             (report.near_ties if gap <= self._tolerance.tie else report.faults).append(finding)
+
+
+def _round_inputs(model: Any, bundle: Bundle) -> None:
+    """To eight bits a block, as MatMulNBits does. Beside an outlier, that moves a real model's states by a fifth."""
+
+    def rounded(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        blocks = inputs[0].unflatten(-1, (-1, BLOCK))
+        step = blocks.abs().amax(-1, keepdim=True).clamp(1e-30) / 127
+        return ((blocks / step).round() * step).flatten(-2)
+
+    for role in bundle.manifest.files:
+        for name in safe_open(bundle.path(role), "numpy").keys() if role.endswith(".safetensors") else ():
+            if name.endswith(f".weight.{CODES}"):
+                model.get_submodule(name.removesuffix(f".weight.{CODES}")).register_forward_pre_hook(rounded)
