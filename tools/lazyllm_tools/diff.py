@@ -242,7 +242,7 @@ def _round_inputs(model: Any, bundle: Bundle) -> None:
     """To eight bits a block, as MatMulNBits does. Beside an outlier, that moves a real model's states by a fifth."""
 
     def rounded(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        blocks = inputs[0].unflatten(-1, (-1, BLOCK))
+        blocks = torch.unflatten(inputs[0], -1, (-1, BLOCK))
         step = blocks.abs().amax(-1, keepdim=True).clamp(1e-30) / 127
         return ((blocks / step).round() * step).flatten(-2)
 

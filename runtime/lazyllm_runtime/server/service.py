@@ -7,6 +7,7 @@ import threading
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
+from functools import partial
 from time import perf_counter
 
 from lazyllm_runtime.background import in_background
@@ -29,6 +30,8 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.manifest = settings, Bundle(settings.folder).manifest
         self._worker = ThreadPoolExecutor(1, "lazyllm")
+        # Each thread that tokenises a long prompt keeps that much heap, so only one does.
+        self._checker = ThreadPoolExecutor(1, "lazyllm-check")
         self.loading = self._worker.submit(
             LLM,
             settings.folder,
@@ -63,9 +66,8 @@ class Service:
         """Tokenises outside the queue, so that a bad prompt is refused at once."""
         llm = await asyncio.shield(asyncio.wrap_future(self.loading))
         try:
-            return await asyncio.to_thread(
-                llm.stream, job.prompt, job.max_new_tokens, job.policy, cancel=cancel, **job.sampling
-            )
+            start = partial(llm.stream, job.prompt, job.max_new_tokens, job.policy, cancel=cancel, **job.sampling)
+            return await asyncio.wrap_future(self._checker.submit(start))
         except LazyLLMError as error:
             code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else "invalid_value"
             raise Refusal(400, str(error), "messages" if job.chat else "prompt", code) from None
