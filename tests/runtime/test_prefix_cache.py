@@ -80,7 +80,12 @@ def test_the_least_recently_used_goes_first_and_a_long_prompt_keeps_its_start(bu
     assert reused == [0, 0, 39, 0, 39, 0, 0, 100]
 
 
-@pytest.mark.parametrize("budget", [-1, "1", float("nan"), 1e300])
+@pytest.mark.parametrize("budget", [-1, "1", float("nan")])
 def test_a_bad_budget_is_named(bundle, budget):
-    with pytest.raises(LazyLLMError, match=r"prefix.cache"):
+    with pytest.raises(LazyLLMError, match="prefix_cache_mb"):
         LLM(bundle, prefix_cache_mb=budget)
+
+
+def test_a_budget_beyond_memory_is_named(bundle):
+    with pytest.raises(LazyLLMError, match="not enough memory for a prefix cache"):
+        LLM(bundle, prefix_cache_mb=1e300)

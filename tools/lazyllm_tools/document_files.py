@@ -8,6 +8,8 @@ from lazyllm_runtime.documents import MAX_CHARACTERS, MAX_DOCUMENTS, require_tex
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.text_files import read_json, read_json_lines, read_text
 
+logger = logging.getLogger("lazyllm_tools")
+
 # Markdown's. As a document of its own, one would shorten the span that all share.
 _HEADING = re.compile(r"^(#{1,6} .*)\n\s*\n", re.MULTILINE)
 
@@ -35,7 +37,7 @@ def read_documents(path: Path) -> list[str]:
     else:
         texts = paragraphs(_HEADING.sub(r"\1\n", read_text(path, name, MAX_CHARACTERS)))
         if len(texts) == 1 and "\n" in texts[0]:
-            logging.warning(f"{name} is one document; a blank line starts another")
+            logger.warning(f"{name} is one document; a blank line starts another")
     if not texts:
         raise LazyLLMError(f"{name} holds no documents")
     return texts
