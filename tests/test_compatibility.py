@@ -20,6 +20,7 @@ from lazyllm_tools.run_command import run_prompt
 from lazyllm_tools.serve_command import serve_bundle
 
 SAMPLING = "temperature top_p top_k seed stop"
+RELEASE_658EA32 = Path(__file__).parent / "fixtures" / "658ea32"
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
@@ -60,6 +61,33 @@ def test_a_version_1_document_cache_gives_the_same_tokens():
     documents, cache = ["Owls hunt.", "Tea is hot."], fixtures / "documents_v1.safetensors"
     answer = LLM(fixtures / "bundle_v1").answer("Hot?", documents, 2, 6, cache=cache, preamble="Go.", saliency="paper")
     assert (answer.documents, answer.token_ids) == ([0, 1], [24, 73, 122, 59, 194, 36])
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_a_calibrated_bundle_and_a_document_cache_of_658ea32_give_the_same_tokens_and_rows(backend):
+    llm = LLM(RELEASE_658EA32 / "onnxruntime", backend=backend)
+    text = "".join(f"Room {n} holds {n * n % 97} chairs. " for n in range(90)) + "How many chairs does room 41 hold?"
+    for policy, tokens, rows, computed in [
+        ("dense", [101, *[32] * 7], [2263] * 6, 1),
+        (None, [101, *[32] * 7], [*[2263] * 5, 679], 12090 / 13578),
+        ("retrieval", [105, 105, 36, 12, 32, 32, 32, 32], [2263, *[861] * 5], 6568 / 13578),
+    ]:
+        out = llm.generate(text, 8, policy)
+        assert (out.token_ids, out.stats.prefill_tokens_per_layer, out.stats.prompt_computed) == (
+            tokens,
+            rows,
+            computed,
+        )
+    documents, cache = ["Owls hunt.", "Tea is hot.", "Ice melts."], RELEASE_658EA32 / "documents.safetensors"
+    answer = llm.answer("Hot?", documents, 2, 6, cache=cache, preamble="Go.", saliency="paper")
+    assert (answer.documents, answer.token_ids) == ([2, 0], [37, 151, 238, 259, 218, 15])
+
+
+def test_the_graphs_of_a_tensorrt_bundle_of_658ea32_give_the_same_tokens():
+    """Its engines are left out: they open only in the TensorRT that built them."""
+    llm, text = LLM(RELEASE_658EA32 / "tensorrt", device="cpu"), "Stored engines keep their shapes."
+    assert llm.generate(text, 8, "dense").token_ids == [56, 33, 111, 163, 120, 133, 171, 146]
+    assert llm.generate(text, 8, {"cuts": [{"layer": 0, "keep": 0.3}]}).token_ids == [56, 33, 2, 33, 133, 171, 93, 40]
 
 
 def test_public_names():

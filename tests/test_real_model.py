@@ -17,6 +17,7 @@ from tests.schedules import cuts, observe
 
 pytestmark = pytest.mark.network
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONG_TEXT = (Path(__file__).parents[1] / "samples" / "long.txt").read_text().strip()
 
 
 @pytest.fixture(scope="module")
@@ -58,13 +59,20 @@ def test_paper_follows_the_reference(real_llm, real_model):
     assert computed == reference.computed
 
 
+def test_a_policy_calibrated_by_658ea32_keeps_its_meaning(real_llm):
+    policy = Path(__file__).parent / "fixtures" / "658ea32" / "smollm2-135m-retrieval.json"
+    completion = real_llm.generate([{"role": "user", "content": LONG_TEXT}], 12, policy)
+    assert completion.text == "The spare key to the lighthouse is now kept inside the green"
+    assert completion.stats.prefill_tokens_per_layer == [3034] * 2 + [997] * 13 + [823, 648, 648, 499] + [399] * 11
+
+
 def test_calibrated_policies_answer_the_demo_with_less_work(real_bundle, monkeypatch):
     monkeypatch.setattr(calibrator, "_USUAL_ROUNDS", 3)
     monkeypatch.setattr(calibrator, "_SHORT_WAIT_S", 0)
     calibrate_bundle(real_bundle, time_budget=1e6)
-    llm, text = LLM(real_bundle), (Path(__file__).parents[1] / "samples" / "long.txt").read_text().strip()
+    llm = LLM(real_bundle)
     for policy, most_work in ("retrieval", 0.5), (None, 0.9):
-        completion = llm.generate([{"role": "user", "content": text}], 32, policy)
+        completion = llm.generate([{"role": "user", "content": LONG_TEXT}], 32, policy)
         assert "green teapot" in completion.text
         assert np.mean(completion.stats.prefill_tokens_per_layer) < most_work * completion.stats.prompt_tokens
 
