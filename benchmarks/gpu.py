@@ -3,13 +3,12 @@
 import argparse
 import gc
 import statistics
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from unittest.mock import patch
 
 import numpy as np
 import onnxruntime
@@ -21,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from lazyllm_export import export
 from lazyllm_export.engines import runnable_package
 from lazyllm_runtime import LLM
+from lazyllm_runtime.engine.observer import Observer
 from lazyllm_tools.bench.engines import transformers_tokens
 
 NEW_TOKENS = 17
@@ -54,20 +54,24 @@ def copy_bandwidth() -> float:
     return 2 * 2**30 / min(timed(lambda: target.copy_(source)) for _ in range(5))
 
 
+class SelectionTimer(Observer):
+    """Waiting for the device around each selection makes this an upper bound."""
+
+    seconds = 0.0
+
+    @contextmanager
+    def selecting(self) -> Iterator[None]:
+        torch.cuda.synchronize()
+        started = perf_counter()
+        yield
+        torch.cuda.synchronize()
+        self.seconds += perf_counter() - started
+
+
 def selection_seconds(llm: LLM, prompt: list[int]) -> float:
-    """In a prefill under `paper`. Waiting for the device around each call makes this an upper bound."""
-    spent = []
-
-    def timing(method: Callable, *arguments: object, **options: object) -> object:
-        results = []
-        spent.append(timed(lambda: results.append(method(*arguments, **options))))
-        return results[0]
-
-    with ExitStack() as patches:
-        for name in "importance", "top_k", "_bring_in_flight":
-            patches.enter_context(patch.object(llm._executor, name, partial(timing, getattr(llm._executor, name))))
+    with llm._model.engine.observed_by(timer := SelectionTimer()):
         llm.next_logits(prompt, "paper")
-    return sum(spent)
+    return timer.seconds
 
 
 def benchmark(bundle: Path, backend: str, peer: torch.nn.Module, lengths: list[int], bandwidth: float) -> None:
@@ -86,7 +90,7 @@ def benchmark(bundle: Path, backend: str, peer: torch.nn.Module, lengths: list[i
         step_bytes = weight_bytes + 4 * layers * length * peer.config.hidden_size
         first_s = statistics.median(run.first_token_s for run in timings[f"{backend} paper"])
         print(f"Dense decode reads at {decode_rate * step_bytes / bandwidth:.0%} of the copy bandwidth")
-        print(f"Select and merge take at most {selection_seconds(llm, prompt) / first_s:.1%} of paper's first token")
+        print(f"Selection takes at most {selection_seconds(llm, prompt) / first_s:.1%} of paper's first token")
 
 
 def main() -> None:

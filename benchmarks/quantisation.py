@@ -6,16 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from lazyllm_runtime import Policy
-from lazyllm_runtime.inspection import InspectedLLM
+from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.model import Model
 
 CONTEXT = 64
 
 
 def log_probabilities(bundle: Path, text: str, count: int) -> tuple[np.ndarray, list[int]]:
-    llm = InspectedLLM(bundle)
-    tokens = llm.encoder.encode(text[: 8 * (CONTEXT + count)])[: CONTEXT + count]
+    model = Model.load(bundle, EngineSettings())
+    tokens = model.encoder.encode(text[: 8 * (CONTEXT + count)])[: CONTEXT + count]
     following = tokens[CONTEXT:]
-    logits = np.array(list(llm.logits_along(tokens[:CONTEXT], following, Policy(), len(following))))
+    logits = np.array(model.logits_along(tokens[:CONTEXT], following, Policy()))
     logits -= logits.max(1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(1, keepdims=True)), following
 

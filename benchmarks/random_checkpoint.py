@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import LlamaConfig
 
-from lazyllm_runtime.skeleton import Skeleton
+from lazyllm_runtime.backends.torch.skeleton import Skeleton
 
 
 def write_llama2_7b(folder: Path, layers: int, max_context: int = 4096) -> Path:

@@ -7,7 +7,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from lazyllm_export import export
 from lazyllm_runtime import LLM
-from lazyllm_runtime.backends import open_backend
+from lazyllm_runtime.backends.choice import open_backend
 from tests.checkpoints import load_model, make_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -69,7 +69,7 @@ def as_stored(monkeypatch):
 
     def load(folder):
         with monkeypatch.context() as patch:
-            patch.setattr("lazyllm_runtime.llm.open_backend", partial(open_backend, as_stored=True))
+            patch.setattr("lazyllm_runtime.model.open_backend", partial(open_backend, as_stored=True))
             return LLM(folder)
 
     return load

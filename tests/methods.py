@@ -1,11 +1,11 @@
 """The checks that an LLM follows the masked references. Every back end and family goes through them."""
 
 from statistics import fmean
-from unittest.mock import patch
 
 import numpy as np
 
 from tests.checkpoints import byte_tokenizer, random_prompt
+from tests.engines import Recorder, watching
 from tests.masked_reference import CritiPrefillMasks, masked_logits, superposed
 from tests.schedules import observe
 
@@ -38,8 +38,7 @@ def likelihood_saliency(index, document, question):
 
 
 def assert_answer_follows_reference(llm, model, top_k=2, saliency="paper", documents=DOCUMENTS, **options):
-    logits = []
-    with patch("lazyllm_runtime.llm.Sampler", lambda *_: lambda row: logits.append(row) or int(row.argmax())):
+    with watching(llm, Recorder()) as recorder:
         answer = llm.answer(QUESTION, documents, top_k, 3, preamble=PREAMBLE, saliency=saliency, **options)
     chosen, expected = superposed(
         model,
@@ -52,5 +51,5 @@ def assert_answer_follows_reference(llm, model, top_k=2, saliency="paper", docum
         {"paper": paper_saliency, "likelihood": likelihood_saliency}[saliency],
     )
     assert answer.documents == chosen
-    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(recorder.latest.logits, expected, atol=1e-3, rtol=0)
     return answer

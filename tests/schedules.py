@@ -1,11 +1,11 @@
 """Pruning schedules, and the check that an LLM follows the reference on one."""
 
 import random
-from unittest.mock import patch
 
 import numpy as np
 
 from tests.checkpoints import LAYERS, byte_tokenizer, random_prompt
+from tests.engines import Recorder, watching
 from tests.reference import AnyFamilyReference, Reference
 
 
@@ -60,23 +60,8 @@ def random_policy(seed):
 
 def observe(llm, prompt, steps, policy):
     """Generate; also return, for each step, the tokens that each layer computed and the logits."""
-    executor = llm._executor
-    run_layers, read_logits = executor.run_layers, executor.logits
-    computed, logits = [], []
-
-    def recording_run(layers, batch):
-        if len(computed) == len(logits):
-            computed.append([[] for _ in range(executor.shape.layers)])
-        for layer in layers:
-            computed[-1][layer] += batch.tokens.tolist()
-        run_layers(layers, batch)
-
-    def recording_logits():
-        logits.append(read_logits())
-        return logits[-1]
-
-    with patch.object(executor, "run_layers", recording_run), patch.object(executor, "logits", recording_logits):
-        return llm.generate(prompt, steps, policy), computed, logits
+    with watching(llm, Recorder()) as recorder:
+        return llm.generate(prompt, steps, policy), recorder.latest.computed, recorder.latest.logits
 
 
 def assert_follows_reference(llm, model, schedule, length=45, steps=16, seed=0):

@@ -114,6 +114,8 @@ def test_public_names():
         (LLM, "path", "backend device threads prefix_cache_mb"),
         (LLM.generate, "self prompt max_new_tokens policy", f"{SAMPLING} cancel"),
         (LLM.stream, "self prompt max_new_tokens policy", f"{SAMPLING} cancel"),
+        (LLM, "path", "kv_cache_mb max_sequences"),
+        (LLM.generate_batch, "self prompts max_new_tokens policy", f"{SAMPLING} cancel"),
         (LLM.agenerate, "self prompt max_new_tokens policy", ""),
         (LLM.astream, "self prompt max_new_tokens policy", ""),
         (LLM.answer, "self question documents top_k max_new_tokens", "cache preamble saliency cancel"),
@@ -143,7 +145,7 @@ def test_public_arguments(function, positional, keywords):
         (answer_question, "documents question top-k max-new-tokens cache write-cache preamble saliency json"),
         (answer_question, "backend device threads"),
         (serve_bundle, "port host api-key model-name policy max-queue max-body-mb prefix-cache-mb replicas"),
-        (serve_bundle, "backend device threads"),
+        (serve_bundle, "backend device threads max-sequences kv-cache-mb max-new-tokens"),
         (diff_bundle, "model prompt policy backend device save-inputs layer"),
     ],
 )

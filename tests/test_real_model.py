@@ -12,6 +12,7 @@ from lazyllm_runtime import LLM
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration import calibrator
 from tests.checkpoints import last_logits, load_model
+from tests.engines import backend_of
 from tests.reference import AnyFamilyReference, Reference
 from tests.schedules import cuts, observe
 
@@ -42,7 +43,7 @@ def test_dense_matches_transformers_past_one_chunk(real_llm, real_model):
     messages = [{"role": "user", "content": f"{text}\nHow many lamps does crate 3 hold?"}]
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert len(prompt) > real_llm._executor.chunk_rows
+    assert len(prompt) > backend_of(real_llm).tuning.chunk_rows
     expected = real_model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)[0, len(prompt) :]
     completion, _, logits = observe(real_llm, messages, 24, "dense")
     np.testing.assert_allclose(logits[0], last_logits(real_model, prompt), atol=1e-3, rtol=0)

@@ -17,7 +17,7 @@ from lazyllm_export.aliases import ALIASES
 from lazyllm_export.shards import StoredTensor, stored_tensors
 from lazyllm_export.support import refuse_unsupported_layers, refuse_unsupported_model
 from lazyllm_runtime.errors import LazyLLMError, require_integer
-from lazyllm_runtime.text_files import read_json
+from lazyllm_runtime.text.files import read_json
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"

@@ -14,10 +14,10 @@ import torch
 
 from lazyllm_export.staging import Staging
 from lazyllm_plugins.operations import MAX_WINDOW
-from lazyllm_runtime.backends.tensorrt_support import describe_gpu, import_tensorrt, rtx_runs_on
-from lazyllm_runtime.bundle import HEAD_ROWS, EngineBuild, ModelShape
+from lazyllm_runtime.backends.base import working_rows
+from lazyllm_runtime.backends.tensorrt.support import describe_gpu, import_tensorrt, rtx_runs_on
+from lazyllm_runtime.bundle.manifest import HEAD_ROWS, EngineBuild, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.executor import working_rows
 
 _CHUNK_ROWS = 2048
 

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionMaskInterface
 
+from lazyllm_runtime.backends.torch.skeleton import Skeleton
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.skeleton import Skeleton
 
 _IMPLEMENTATION = "lazyllm_mask_probe"
 _PROBED_ROWS = 24
@@ -39,8 +38,11 @@ AttentionMaskInterface.register(_IMPLEMENTATION, lambda mask_function, **_: _Mas
 def layer_kinds(skeleton: Skeleton, max_context: int) -> list[LayerKind]:
     """For each layer. If two are wrongly taken to be alike, the export's own check fails."""
     config, positions = skeleton.model.config, torch.arange(min(3, max_context))
-    with patch.object(config, "_attn_implementation_internal", _IMPLEMENTATION):
+    delegated, config._attn_implementation_internal = config._attn_implementation_internal, _IMPLEMENTATION
+    try:
         calls = skeleton.layer_calls(torch.zeros_like(positions), positions)
+    finally:
+        config._attn_implementation_internal = delegated
     kinds: dict[str, LayerKind] = {}
     found = []
     for index, (layer, call) in enumerate(zip(skeleton.layers, calls, strict=True)):

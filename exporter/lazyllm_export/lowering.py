@@ -7,7 +7,7 @@ from onnx_ir.passes import common as passes
 from onnxscript.rewriter import pattern
 
 from lazyllm_export.tracing import MARKER_DOMAIN
-from lazyllm_runtime.bundle import ModelShape
+from lazyllm_runtime.bundle.manifest import ModelShape
 from lazyllm_runtime.errors import LazyLLMError
 
 # The first three inputs and the first output are the marker's own. The rest join the layer's interface.

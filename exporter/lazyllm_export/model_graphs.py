@@ -11,14 +11,14 @@ from transformers import PreTrainedConfig
 
 from lazyllm_export.layer_kinds import layer_kinds
 from lazyllm_export.lowering import attention_settings, lower_attention, tune
-from lazyllm_export.quantised_products import quantise_products
+from lazyllm_export.quantised_matmuls import quantise_matmuls
 from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_layer
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
 from lazyllm_plugins.operations import Importance
-from lazyllm_runtime.bundle import Attention, ModelShape, importance_names
+from lazyllm_runtime.backends.torch.skeleton import Skeleton
+from lazyllm_runtime.bundle.manifest import Attention, ModelShape, importance_names
+from lazyllm_runtime.bundle.quantisation import BLOCK
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.quantisation import BLOCK
-from lazyllm_runtime.skeleton import Skeleton
 
 logger = logging.getLogger("lazyllm_export")
 
@@ -84,7 +84,7 @@ class ModelGraphs:
 
     def _quantise(self, bits: int, target: str) -> None:
         for traced in *self._layers.values(), self.head:
-            quantised, kept = quantise_products(traced, bits, target)
+            quantised, kept = quantise_matmuls(traced, bits, target)
             self.quantised += quantised
             self.kept += kept
         for name, shape in {re.sub(r"\.\d+\.", ".*.", name): self.shape_of(name) for name in self.kept}.items():

@@ -17,8 +17,9 @@ from lazyllm_export.support import context_length
 from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
 from lazyllm_export.weights import Weight, copy_weights, rounded_weight
-from lazyllm_runtime.backends.onnx_nodes import queries_graph
-from lazyllm_runtime.bundle import (
+from lazyllm_runtime.backends.onnxruntime.nodes import queries_graph
+from lazyllm_runtime.backends.torch.weightless_model import stored_names
+from lazyllm_runtime.bundle.manifest import (
     DTYPES,
     FORMAT_VERSION,
     HEAD_ROWS,
@@ -32,7 +33,6 @@ from lazyllm_runtime.bundle import (
     weights_role,
 )
 from lazyllm_runtime.errors import LazyLLMError, require_path
-from lazyllm_runtime.weightless_model import stored_names
 
 logger = logging.getLogger("lazyllm_export")
 

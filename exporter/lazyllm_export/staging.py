@@ -14,7 +14,9 @@ from pathlib import Path
 
 import filelock
 
-from lazyllm_runtime.bundle import FORMAT_NAME, MANIFEST_NAME, Bundle, Manifest, StoredFile, describe_file
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.folder import describe_file
+from lazyllm_runtime.bundle.manifest import FORMAT_NAME, MANIFEST_NAME, Manifest, StoredFile
 from lazyllm_runtime.errors import LazyLLMError
 
 logger = logging.getLogger("lazyllm_export")

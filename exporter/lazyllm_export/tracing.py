@@ -12,7 +12,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from lazyllm_runtime.skeleton import Skeleton
+from lazyllm_runtime.backends.torch.skeleton import Skeleton
 
 MARKER_DOMAIN = "lazyllm.marker"
 _OPSET = 23  # the only one for which torch fuses norms and rotations

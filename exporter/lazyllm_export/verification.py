@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.staging import Staging
 from lazyllm_export.widened_graph import WidenedGraph
-from lazyllm_runtime.bundle import ModelShape, layer_name
+from lazyllm_runtime.backends.torch.weightless_model import find_layers, set_parameter, weightless_model
+from lazyllm_runtime.bundle.manifest import ModelShape, layer_name
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.weightless_model import find_layers, set_parameter, weightless_model
 
 Floats = NDArray[np.float32]
 

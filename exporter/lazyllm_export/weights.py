@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_runtime.bundle.quantisation import SCALES, dequantise, part_shapes, quantise
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.quantisation import SCALES, dequantise, part_shapes, quantise
 
 _FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
 _ALIGNMENT = 4096

@@ -2,7 +2,7 @@
 
 from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
 from lazyllm_runtime.llm import LLM
-from lazyllm_runtime.policy import CritiPrefill, Cut, Policy, Scorer
+from lazyllm_runtime.pruning.policy import CritiPrefill, Cut, Policy, Scorer
 from lazyllm_runtime.results import Answer, Chunk, Completion, Stats
 
 __all__ = [

@@ -18,6 +18,10 @@ class RequestCancelledError(LazyLLMError):
     """The request's `cancel` event was set, or its LLM was closed."""
 
 
+class PromptTooLongError(LazyLLMError):
+    """For the context, or for the KV pool."""
+
+
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
     """Wraps the imports that the base install lacks."""
@@ -34,10 +38,19 @@ def explaining_memory_errors(max_context: int) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise LazyLLMError(
-            f"not enough memory for this model with a context of {max_context} tokens ({error}); "
-            "free some, or export it with a smaller --max-context or a narrower --dtype"
-        ) from None
+        raise memory_error(error, max_context) from None
+
+
+def memory_error(cause: MemoryError, max_context: int) -> LazyLLMError:
+    return LazyLLMError(
+        f"not enough memory for this model with a context of {max_context} tokens ({cause}); "
+        "free some, lower kv_cache_mb, or export it with a smaller --max-context or a narrower --dtype"
+    )
+
+
+def not_finite_error(dtype: str) -> LazyLLMError:
+    advice = "export it with --dtype float32 or bfloat16" if dtype == "float16" else "check its checkpoint"
+    return LazyLLMError(f"the model's logits are not finite in {dtype}; {advice}")
 
 
 def require_path(name: str, value: object) -> str:

@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 
 from lazyllm_export import engines, export
 from lazyllm_runtime import LLM, LazyLLMError
-from lazyllm_runtime.bundle import Bundle, graph_names
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.manifest import graph_names
 from tests.checkpoints import LAYERS, last_logits, load_model, make_checkpoint, random_prompt
+from tests.engines import tune
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, random_cuts
 
 
@@ -72,7 +74,7 @@ def test_the_graphs_given_to_tensorrt_match_transformers(graphs_llm, model):
 
 @pytest.mark.parametrize("schedule", [*EDGE_SCHEDULES.values(), *map(random_cuts, range(3))])
 def test_the_graphs_given_to_tensorrt_follow_the_reference(graphs_llm, model, schedule, monkeypatch):
-    monkeypatch.setattr(graphs_llm._executor, "chunk_rows", 16)
+    tune(graphs_llm, monkeypatch, chunk_rows=16)
     assert_follows_reference(graphs_llm, model, schedule)
 
 

@@ -7,6 +7,7 @@ from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_tools.diff import Diff
 from tests.checkpoints import last_logits, load_model, make_checkpoint, random_prompt
+from tests.engines import ManualRun, Recorder, tune, watching
 from tests.families import FAMILIES
 from tests.methods import DOCUMENTS, assert_answer_follows_reference, assert_critiprefill_follows_reference
 from tests.schedules import assert_follows_reference, cuts
@@ -28,6 +29,16 @@ def assert_matches(llm, model):
     assert_follows_reference(llm, model, WINDOWED_SCORES, length=32, steps=5)
 
 
+def assert_batches_change_nothing(llm):
+    jobs = [
+        (random_prompt(5 + 11 * seed, seed), 6, policy) for seed, policy in enumerate(["dense", WINDOWED_SCORES] * 2)
+    ]
+    alone, run = [llm.generate(*job).token_ids for job in jobs], ManualRun(llm)
+    generations = [run.add(*job) for job in jobs]
+    run.finish()
+    assert [each.generated for each in generations] == alone
+
+
 def assert_methods_follow_references(llm, model):
     assert_critiprefill_follows_reference(llm, model)
     assert_answer_follows_reference(llm, model, documents=DOCUMENTS[:2])
@@ -36,18 +47,26 @@ def assert_methods_follow_references(llm, model):
 def assert_near_in_float16(llm, model):
     prompt = random_prompt(50)
     np.testing.assert_allclose(llm.next_logits(prompt, "dense"), last_logits(model, prompt), atol=0.05, rtol=0)
+    run = ManualRun(llm)
+    with watching(llm, Recorder()) as recorder:
+        generations = [run.add(prompt[:length], 2, "dense") for length in (20, 50)]
+        run.finish()
+    for generation, steps in zip(generations, recorder.sequences.values(), strict=True):
+        expected = last_logits(model, [*generation.prompt.token_ids, generation.generated[0]])
+        np.testing.assert_allclose(steps.logits[1], expected, atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_matches_transformers_and_the_reference(family, tmp_path):
+def test_a_family_matches_transformers_and_the_reference(family, tmp_path, monkeypatch):
     checkpoint, bundle = family_checkpoint(family, tmp_path), tmp_path / "engines"
     export(checkpoint, bundle, target="onnxruntime")
     model = load_model(checkpoint)
     for backend in "onnxruntime", "torch":
         llm = LLM(bundle, backend=backend, threads=1)
-        llm._executor.chunk_rows = 21
+        tune(llm, monkeypatch, chunk_rows=21)
         assert_matches(llm, model)
         assert_methods_follow_references(llm, model)
+        assert_batches_change_nothing(llm)
     for source in str(checkpoint), None:
         assert Diff(bundle, source, None, None).compare(None, {"cuts": cuts((0, 0.4))}).faults == []
 

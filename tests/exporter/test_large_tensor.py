@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 from transformers import LlamaConfig
 
 from lazyllm_export import export
-from lazyllm_runtime.skeleton import Skeleton
+from lazyllm_runtime.backends.torch.skeleton import Skeleton
 from lazyllm_tools.diff import Diff
 
 

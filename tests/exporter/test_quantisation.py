@@ -12,8 +12,8 @@ from lazyllm_export import checkpoint as checkpoint_module
 from lazyllm_export import export
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.quantisation import BLOCK, dequantise, part_shapes, quantise
-from lazyllm_runtime.stored_model import stored_weights
+from lazyllm_runtime.bundle.quantisation import BLOCK, dequantise, part_shapes, quantise
+from lazyllm_runtime.bundle.weights import stored_weights
 from lazyllm_tools.diff import Diff
 from tests.checkpoints import last_logits, load_model, make_checkpoint, random_prompt
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference

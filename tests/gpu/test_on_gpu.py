@@ -12,9 +12,11 @@ import torch
 from lazyllm_export import export
 from lazyllm_export.engines import runnable_package
 from lazyllm_runtime import LLM
-from lazyllm_runtime.backends.selection import KernelSelection, load_kernels
-from lazyllm_runtime.backends.torch_memory import GRAPH_SLOT_BUCKET, TorchMemory, require_device
+from lazyllm_runtime.backends.base import GPU_TUNING
+from lazyllm_runtime.backends.torch.memory import TorchMemory, require_device
+from lazyllm_runtime.backends.torch.selection import KernelSelection, load_kernels
 from tests.checkpoints import load_model, make_checkpoint, random_prompt
+from tests.engines import Recorder, backend_of, watching
 from tests.methods import (
     DOCUMENTS,
     PREAMBLE,
@@ -97,6 +99,17 @@ def test_critiprefill_superposition_and_reuse_follow_their_references(exported, 
     assert (again.token_ids, again.stats.reused_tokens) == (first.token_ids, 89)
 
 
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+def test_sequences_together_get_what_they_get_alone(exported, backend):
+    llm, prompts = (
+        open_on_gpu(exported, backend, "float32"),
+        [random_prompt(200 + 17 * seed, seed) for seed in range(6)],
+    )
+    for policy in "dense", "paper":
+        alone = [llm.generate(prompt, 24, policy).token_ids for prompt in prompts]
+        assert [each.token_ids for each in llm.generate_batch(prompts, 24, policy)] == alone
+
+
 @pytest.mark.parametrize("backend", ["torch", "onnxruntime", "tensorrt"])
 def test_critiprefill_and_superposition_in_float16_agree_with_the_cpu(exported, backend):
     gpu, cpu = open_on_gpu(exported, backend, "float16"), LLM(exported("onnxruntime", "float32"))
@@ -104,13 +117,14 @@ def test_critiprefill_and_superposition_in_float16_agree_with_the_cpu(exported, 
     prompt, policy = random_prompt(8300), {"critiprefill": {}, "protect_first": 2048}
     np.testing.assert_allclose(gpu.next_logits(prompt, policy), cpu.next_logits(prompt, policy), atol=0.1, rtol=0)
     logits = []
-    with patch("lazyllm_runtime.llm.Sampler", lambda *_: lambda row: logits.append(row) or 0):
-        for llm in gpu, cpu:
+    for llm in gpu, cpu:
+        with watching(llm, Recorder()) as recorder:
             llm.answer(QUESTION, DOCUMENTS, 1, 1)
+        logits.append(recorder.latest.logits)
     np.testing.assert_allclose(*logits, atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("length", [GRAPH_SLOT_BUCKET - 6, 8300])
+@pytest.mark.parametrize("length", [GPU_TUNING.slot_bucket - 6, 8300])
 @pytest.mark.parametrize("policy", ["dense", "paper"])
 @pytest.mark.parametrize(
     ("backend", "dtype", "tolerance"),
@@ -126,7 +140,7 @@ def test_half_precision_agrees_with_the_cpu(exported, backend, dtype, tolerance,
     """Rounding can flip a near-tie, after which runs differ for good. So the GPU is held to the CPU's choices."""
     gpu, cpu = open_on_gpu(exported, backend, dtype), LLM(exported("onnxruntime", "float32"))
     prompt, choices, agreement = random_prompt(length), [], []
-    cpu_top_k, gpu_top_k = cpu._executor.top_k, gpu._executor.top_k
+    cpu_top_k, gpu_top_k = backend_of(cpu).top_k, backend_of(gpu).top_k
 
     def recorded(*arguments):
         choices.append(cpu_top_k(*arguments))
@@ -136,14 +150,10 @@ def test_half_precision_agrees_with_the_cpu(exported, backend, dtype, tolerance,
         agreement.append(np.isin(gpu_top_k(*arguments), choices[0]).mean())
         return choices.pop(0)
 
-    with patch.object(cpu._executor, "top_k", recorded):
+    with patch.object(backend_of(cpu), "top_k", recorded):
         completion, _, expected = observe(cpu, prompt, 12, policy)
-    tokens = iter(completion.token_ids)
-    with (
-        patch.object(gpu._executor, "top_k", compared),
-        patch("lazyllm_runtime.llm.Sampler", lambda *_: lambda logits: next(tokens)),
-    ):
-        _, _, logits = observe(gpu, prompt, 12, policy)
+    with patch.object(backend_of(gpu), "top_k", compared):
+        logits = gpu._model.logits_along(prompt, completion.token_ids, policy)
     np.testing.assert_allclose(logits, expected, atol=tolerance, rtol=0)
     assert len(agreement) == (24 if policy == "paper" else 0)
     assert all(share > 1 - tolerance / 4 for share in agreement)

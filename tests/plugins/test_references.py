@@ -9,7 +9,7 @@ import torch
 
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
 from lazyllm_plugins.operations import Importance, TopK
-from lazyllm_runtime.backends.selection import TorchSelection
+from lazyllm_runtime.backends.torch.selection import TorchSelection
 from tests.plugins.kernel_cases import CASES, CHECKS
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.policy_names import resolve_policy
+from lazyllm_runtime.pruning.policy_names import resolve_policy
 from tests.checkpoints import edit_json
 from tests.strategies import json_values
 

@@ -1,7 +1,7 @@
 import pytest
 
 from lazyllm_runtime import LazyLLMError
-from lazyllm_runtime.chat import render_chat
+from lazyllm_runtime.text.chat import render_chat
 
 MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}]
 

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from lazyllm_runtime import LLM, CritiPrefill, LazyLLMError, Policy
-from lazyllm_runtime.policy import policy_from_json, policy_to_json
-from lazyllm_runtime.policy_names import resolve_policy
+from lazyllm_runtime.pruning.policy import policy_from_json, policy_to_json
+from lazyllm_runtime.pruning.policy_names import resolve_policy
 from tests.checkpoints import LAYERS, random_prompt
+from tests.engines import backend_of
 from tests.masked_reference import CritiPrefillMasks, masked_logits
 from tests.methods import SETTINGS, assert_critiprefill_follows_reference
-from tests.schedules import cuts
+from tests.schedules import cuts, observe
 
 
 def test_it_follows_the_reference_on_every_back_end(bundle, llm, as_stored, model):
@@ -40,32 +41,28 @@ def test_it_is_dense_below_the_threshold_and_within_the_budget(llm, change):
     np.testing.assert_array_equal(found, llm.next_logits(prompt, "dense"))
 
 
-def test_a_thinned_layer_is_given_only_the_chosen_keys(llm):
-    sizes, stretch = [], llm._executor._stretch
+def test_a_block_sparse_layer_is_given_only_the_chosen_keys(llm):
+    sizes, run = [], backend_of(llm)._run_to_attention
 
-    def record(layers, *arguments, **inputs):
-        sizes.append((layers.start, len(inputs["key_positions"]), bool(inputs["masked"][0])))
-        stretch(layers, *arguments, **inputs)
+    def record(first_gate, layers, batch):
+        metadata = batch.segments[0].metadata
+        sizes.append((layers.start, len(metadata.key_positions), metadata.masked))
+        return run(first_gate, layers, batch)
 
-    with patch.object(llm._executor, "_stretch", record):
+    with patch.object(backend_of(llm), "_run_to_attention", record):
         llm.next_logits(random_prompt(41), {"critiprefill": SETTINGS})
-    thinned = [(layer, 12 + 8, False) for layer in range(1, LAYERS)]
-    segments = [call for stop in (24, 32, 40) for call in [(0, stop, False), *thinned]]
+    sparse = [(layer, 12 + 8, False) for layer in range(1, LAYERS)]
+    segments = [call for stop in (24, 32, 40) for call in [(0, stop, False), *sparse]]
     assert sizes == [(0, 16, False), *segments, (0, 41, False)]
 
 
 @pytest.mark.parametrize("window", [1, 9])
 def test_after_a_cut_it_thins_what_is_left(llm, model, window):
-    prompt, kept, run = random_prompt(90), set(), llm._executor._passed
+    prompt = random_prompt(90)
     scorers = [{"window": window}] if window > 1 else []
     policy = {"cuts": cuts((2, 0.6)), "critiprefill": SETTINGS, "scorers": scorers}
-
-    def record(layers, batch):
-        kept.update(batch.tokens.tolist() if layers.stop == LAYERS else [])
-        run(layers, batch)
-
-    with patch.object(llm._executor, "_passed", record):
-        found = llm.next_logits(prompt, policy)
+    _, (prefill,), (found,) = observe(llm, prompt, 1, policy)
+    kept = set(prefill[-1])
     assert len(kept) == 54
     masks = CritiPrefillMasks(SETTINGS, 90, (2, sorted(kept)), asking=window)
     np.testing.assert_allclose(found, masked_logits(model, prompt, range(90), masks)[-1], atol=1e-3, rtol=0)
@@ -76,7 +73,7 @@ def test_after_a_cut_it_thins_what_is_left(llm, model, window):
 def test_the_name_and_the_fields(llm):
     published = Policy(critiprefill=CritiPrefill(512, 32, 2048, 4096, 0.75))
     assert policy_from_json({"critiprefill": {}}) == published
-    assert resolve_policy("critiprefill", llm._manifest).critiprefill == published.critiprefill
+    assert resolve_policy("critiprefill", llm._model.manifest).critiprefill == published.critiprefill
     custom = policy_from_json({"cuts": cuts((1, 0.5)), "critiprefill": SETTINGS})
     assert policy_from_json(policy_to_json(custom)) == custom
 

@@ -8,16 +8,18 @@ import onnx
 import pytest
 
 from lazyllm_runtime import LLM
-from lazyllm_runtime.backends.joined_graphs import join
-from lazyllm_runtime.backends.onnx_nodes import names_read
+from lazyllm_runtime.backends.onnxruntime.joined_graph import join
+from lazyllm_runtime.backends.onnxruntime.nodes import names_read
+from lazyllm_runtime.bundle import Bundle
 from tests.checkpoints import LAYERS, random_prompt
+from tests.engines import backend_of, tune
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, observe
 
 
 def joined_graph(bundle):
     names = [*(f"layer_{index:02d}" for index in range(LAYERS)), "head"]
     *layers, head = (onnx.load(bundle / f"{name}.onnx", load_external_data=False) for name in names)
-    return join(layers, head).graph
+    return join(layers, head, Bundle(bundle).manifest).graph
 
 
 def test_an_mlp_has_a_gate_of_its_own_and_no_weight_is_used_twice(bundle):
@@ -35,12 +37,12 @@ def test_rotary_angles_are_computed_once(bundle):
     assert [node.op_type for node in graph.node].count("Cos") == onnx.printer.to_text(graph).count("Cos") == 1
 
 
-def test_a_dense_decode_step_is_one_call(llm, monkeypatch):
-    session, calls = llm._backend.session, []
+def test_a_dense_decode_step_is_one_call_for_the_layers_and_one_for_the_head(llm, monkeypatch):
+    session, calls = backend_of(llm).session, []
     run = session.run_with_iobinding
     monkeypatch.setattr(session, "run_with_iobinding", lambda binding: calls.append(run(binding)))
     llm.generate(random_prompt(20), 6, "dense")
-    assert len(calls) == 2 + 5
+    assert len(calls) == 2 * 6
 
 
 @pytest.mark.parametrize("name", ["every layer", "revival budget"])
@@ -50,7 +52,7 @@ def test_the_graphs_as_stored_follow_the_reference_too(bundle, model, as_stored,
 
 def test_the_head_reads_the_last_row_when_an_earlier_chunk_had_one(llm, monkeypatch):
     expected = observe(llm, random_prompt(17), 3, "dense")[2]
-    monkeypatch.setattr(llm._executor, "chunk_rows", 16)
+    tune(llm, monkeypatch, chunk_rows=16)
     np.testing.assert_allclose(observe(llm, random_prompt(17), 3, "dense")[2], expected, atol=1e-4)
 
 

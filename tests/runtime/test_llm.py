@@ -19,7 +19,7 @@ def test_text_is_tokenised_as_transformers_does(llm, checkpoint):
 def test_chat_follows_the_template_with_one_start_token(llm, checkpoint):
     messages = [{"role": "system", "content": "{{ 1 + 1 }}"}, {"role": "user", "content": "Hi"}]
     expected = AutoTokenizer.from_pretrained(checkpoint).apply_chat_template(messages, add_generation_prompt=True)
-    assert llm._prompts.encode(messages) == expected["input_ids"]
+    assert llm._model.encoder.encode(messages) == expected["input_ids"]
     assert expected["input_ids"].count(1) == 1
 
 
@@ -134,7 +134,7 @@ def test_the_default_is_paper_and_says_so_once(bundle, caplog):
     assert caplog.text.count("not calibrated") == 1
 
 
-def test_threads_that_generate_take_turns(llm):
+def test_threads_that_generate_get_their_own_answers(llm):
     def answer(seed):
         return llm.generate(random_prompt(30, seed), 10, "paper").token_ids
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lazyllm_runtime import LLM, LazyLLMError
-from lazyllm_runtime.backends import onnx_runtime, onnx_runtime_cuda
+from lazyllm_runtime.backends.onnxruntime import cuda, sessions
 from tests.checkpoints import edit_json
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
@@ -30,24 +30,24 @@ def test_float32_attention_would_run_on_the_cpu_and_is_refused(bundle, gpu_packa
 
 def test_a_fall_back_to_the_cpu_is_an_error(bundle_copy, gpu_package, monkeypatch):
     def falling_back(bundle, name, threads, provider):
-        return onnx_runtime.open_session(bundle, name, threads, "CPUExecutionProvider")
+        return sessions.open_session(bundle, name, threads, "CPUExecutionProvider")
 
     edit_json(bundle_copy / "manifest.json", dtype="float16")
-    monkeypatch.setattr(onnx_runtime_cuda, "require_device", lambda name: torch.device("cpu"))
-    monkeypatch.setattr(onnx_runtime_cuda, "_register_shared_arena", lambda index: None)
-    monkeypatch.setattr(onnx_runtime_cuda, "open_session", falling_back)
+    monkeypatch.setattr(cuda, "require_device", lambda name: torch.device("cpu"))
+    monkeypatch.setattr(cuda, "_register_shared_arena", lambda index: None)
+    monkeypatch.setattr(cuda, "open_session", falling_back)
     with pytest.raises(LazyLLMError, match="would run on the CPU"):
         LLM(bundle_copy, device="cuda")
 
 
 def test_our_side_follows_the_reference_with_cpu_sessions_on_torch_tensors(bundle, model, gpu_package, monkeypatch):
     def cpu_session(bundle, name, threads, provider):
-        session = onnx_runtime.open_session(bundle, name, threads, "CPUExecutionProvider")
+        session = sessions.open_session(bundle, name, threads, "CPUExecutionProvider")
         session.get_providers = onnxruntime.get_available_providers
         return session
 
-    monkeypatch.setattr(onnx_runtime_cuda, "_DTYPE", "float32")
-    monkeypatch.setattr(onnx_runtime_cuda, "require_device", lambda name: torch.device("cpu"))
-    monkeypatch.setattr(onnx_runtime_cuda, "_register_shared_arena", lambda index: None)
-    monkeypatch.setattr(onnx_runtime_cuda, "open_session", cpu_session)
+    monkeypatch.setattr(cuda, "_DTYPE", "float32")
+    monkeypatch.setattr(cuda, "require_device", lambda name: torch.device("cpu"))
+    monkeypatch.setattr(cuda, "_register_shared_arena", lambda index: None)
+    monkeypatch.setattr(cuda, "open_session", cpu_session)
     assert assert_follows_reference(LLM(bundle, device="cuda"), model, EDGE_SCHEDULES["adjacent layers"]) > 0

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lazyllm_runtime import Cut, LazyLLMError, Policy, policy_names
-from lazyllm_runtime.policy import kept_count, policy_to_json
+from lazyllm_runtime import Cut, LazyLLMError, Policy
+from lazyllm_runtime.pruning import policy_names
+from lazyllm_runtime.pruning.policy import kept_count, policy_to_json
 from tests.schedules import cuts, random_policy
 from tests.strategies import json_values
 

@@ -5,6 +5,7 @@ import pytest
 
 from lazyllm_runtime import LLM, LazyLLMError
 from tests.checkpoints import LAYERS, random_prompt
+from tests.engines import scheduler_of
 from tests.methods import SETTINGS
 from tests.schedules import EDGE_SCHEDULES, cuts, observe, random_policy
 
@@ -19,7 +20,7 @@ def loaded(bundle):
 
 @pytest.fixture
 def reusing(loaded):
-    loaded._prefixes.clear()
+    scheduler_of(loaded).prefix_cache.clear()
     return loaded
 
 
@@ -56,7 +57,10 @@ def test_what_critiprefill_thinned_is_neither_stored_nor_replaced(reusing, llm):
 def test_each_turn_of_a_chat_reuses_the_last(reusing, llm):
     reused = [assert_same(reusing, llm, SHARED[:length], "dense").reused_tokens for length in (20, 40, 60, 50)]
     assert reused == [0, 20, 40, 49]
-    assert sum(each.span.caches.nbytes for each in reusing._prefixes._entries) == 60 * TOKEN_BYTES
+    assert (
+        sum(each.prefix.keys_and_values.nbytes for each in scheduler_of(reusing).prefix_cache._entries)
+        == 60 * TOKEN_BYTES
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -67,8 +71,11 @@ def test_no_history_changes_an_answer_or_breaks_the_budget(bundle, llm, seed):
     for turn in range(30):
         prompts.append(generator.choice(prompts)[: generator.randint(1, 90)] + random_prompt(turn % 4 * 9, turn))
         reused += assert_same(reusing, llm, prompts[-1], generator.choice(policies)).reused_tokens
-        entries = reusing._prefixes._entries
-        assert sum(each.span.caches.nbytes + getattr(each.span.states, "nbytes", 0) for each in entries) <= budget
+        entries = scheduler_of(reusing).prefix_cache._entries
+        assert (
+            sum(each.prefix.keys_and_values.nbytes + getattr(each.prefix.states, "nbytes", 0) for each in entries)
+            <= budget
+        )
         assert all(each.parent is None or each.parent in entries for each in entries)
     assert reused > 50
 

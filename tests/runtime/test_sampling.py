@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lazyllm_runtime.sampling import Sampler
+from lazyllm_runtime.engine.sampling import Sampler
 
 PROBABILITIES = np.array([0.1, 0.5, 0.15, 0.25])
 

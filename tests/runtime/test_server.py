@@ -154,7 +154,7 @@ def test_clients_at_once_get_their_own_answers_and_are_counted(server, llm):
 
 
 def test_the_key_the_queue_a_client_that_leaves_and_sigterm(long_bundle, tmp_path):
-    flags = "--max-queue", "3", "--threads", "1", "--model-name", "org/tiny"
+    flags = "--max-queue", "3", "--max-sequences", "1", "--threads", "1", "--model-name", "org/tiny"
     with running(long_bundle, tmp_path, *flags, LAZYLLM_API_KEY="sesame\n") as server:
 
         def start(count, stream):
@@ -182,6 +182,26 @@ def test_the_key_the_queue_a_client_that_leaves_and_sigterm(long_bundle, tmp_pat
         server.process.terminate()
         assert [json.load(each.getresponse())["usage"]["completion_tokens"] for each in connections] == [1000, 1000]
         assert server.process.wait(60) == 0
+
+
+def test_a_small_pool_and_a_cap_on_answers(bundle, llm, tmp_path):
+    with running(bundle, tmp_path, "--kv-cache-mb", "0.17", "--max-new-tokens", "40", "--policy", "dense") as server:
+        client, asked = server.client(), {"model": server.model, "temperature": 0}
+
+        def complete(seed):
+            return client.completions.create(**asked, prompt=random_prompt(5, seed), max_tokens=1000).choices[0]
+
+        with ThreadPoolExecutor(6) as pool:
+            found = [(each.text, each.finish_reason) for each in pool.map(complete, range(6))]
+        assert found == [(llm.generate(random_prompt(5, seed), 40, "dense").text, "length") for seed in range(6)]
+
+        chat = {**asked, "messages": [{"role": "user", "content": "x" * 60}]}
+        with pytest.raises(openai.BadRequestError, match=r"need 0\.218.* MB.* has 0\.1[67]") as refused:
+            client.chat.completions.create(**chat, max_tokens=40)
+        assert refused.value.code == "context_length_exceeded"
+        assert client.chat.completions.create(**chat).usage.total_tokens == 96 + 1  # As many as the pool holds.
+        names = "kv_cache_used_bytes", "kv_cache_budget_bytes", "requests_running"
+        assert [server.metric(f"lazyllm_{name}") for name in names] == [0, int(0.17 * 2**20), 0]
 
 
 def test_a_start_that_fails_is_one_line(bundle_copy):

@@ -9,7 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from lazyllm_export import export
 from lazyllm_runtime import LLM
+from lazyllm_runtime.pruning import plan, scorers
 from tests.checkpoints import CONTEXT, LAYERS, last_logits, random_prompt
+from tests.engines import Recorder, backend_of, on, tune, watching
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, cuts, observe, random_cuts, random_policy
 
 
@@ -36,14 +38,14 @@ def test_edge_schedules_follow_the_reference(llm, model, name):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_schedules_follow_the_reference_in_any_chunks(llm, model, seed, monkeypatch):
     generator = random.Random(seed)
-    monkeypatch.setattr(llm._executor, "chunk_rows", generator.choice([1, 3, 8, 17, CONTEXT]))
+    tune(llm, monkeypatch, chunk_rows=generator.choice([1, 3, 8, 17, CONTEXT]))
     assert_follows_reference(llm, model, random_cuts(seed), length=generator.randint(3, 70), steps=20, seed=seed)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random_scorers_follow_the_reference_in_any_chunks(llm, model, seed, monkeypatch):
     generator = random.Random(seed)
-    monkeypatch.setattr(llm._executor, "chunk_rows", generator.choice([8, 17, CONTEXT]))
+    tune(llm, monkeypatch, chunk_rows=generator.choice([8, 17, CONTEXT]))
     assert_follows_reference(llm, model, random_policy(seed), length=generator.randint(13, 50), steps=10, seed=seed)
 
 
@@ -56,7 +58,7 @@ def test_any_policy_takes_the_shortest_prompts(llm, length):
 def test_a_prompt_below_the_shortest_worth_pruning_is_never_scored(llm, monkeypatch):
     policy = EDGE_SCHEDULES["revival budget"] | {"min_prompt_tokens": 50}
     assert llm.generate(random_prompt(50), 1, policy).stats.prefill_tokens_per_layer == [50, 50, 50, 25, 25, 10]
-    monkeypatch.setattr(llm._executor, "importance", None)
+    monkeypatch.setattr(backend_of(llm), "importance", None)
     assert observe(llm, random_prompt(49), 5, policy)[1] == observe(llm, random_prompt(49), 5, "dense")[1]
 
 
@@ -90,15 +92,14 @@ def test_no_token_passes_a_layer_twice_or_out_of_order(llm, seed):
             depth.update(tokens)
 
 
-def test_selections_are_nested_and_keep_their_size(llm, monkeypatch):
-    seen, run_layers = [], llm._executor.run_layers
+def test_selections_are_nested_and_keep_their_size(llm):
+    seen = []
 
-    def record(layers, batch):
-        seen.append({int(position) for position in batch.key_positions if position < CONTEXT})
-        run_layers(layers, batch)
+    def record(sequence, layers, metadata, attention):
+        seen.append({int(position) for position in metadata.key_positions if position < CONTEXT})
 
-    monkeypatch.setattr(llm._executor, "run_layers", record)
-    llm.generate(random_prompt(100), 20, {"cuts": cuts((0, 0.55), (2, 0.28), (4, 0.07))})
+    with watching(llm, on(computed=record)):
+        llm.generate(random_prompt(100), 20, {"cuts": cuts((0, 0.55), (2, 0.28), (4, 0.07))})
     for step in range(20):
         selections = seen[4 * step : 4 * step + 4]
         assert [len(selection) - step for selection in selections] == [100, 55, 28, 7]
@@ -106,13 +107,25 @@ def test_selections_are_nested_and_keep_their_size(llm, monkeypatch):
         assert selections[-1] >= set(range(99, 100 + step))
 
 
-def test_keeping_everything_is_the_dense_model(llm):
-    prompt, everything = random_prompt(50), {"cuts": cuts((0, 1), (3, 1.0))}
-    np.testing.assert_array_equal(llm.next_logits(prompt, everything), llm.next_logits(prompt, "dense"))
-    completion = llm.generate(prompt, 12, everything)
-    assert completion.token_ids == llm.generate(prompt, 12, "dense").token_ids
+@pytest.mark.parametrize("fields", [{}, {"scorers": [{"window": 4}], "revive": 2}])
+def test_cuts_that_keep_everything_give_the_dense_model(llm, monkeypatch, fields):
+    prompt, everything, kept = random_prompt(50), {"cuts": cuts((0, 1), (3, 1.0)), **fields}, []
+    dense, _, dense_logits = observe(llm, prompt, 12, "dense")
+    monkeypatch.setattr(plan, "_drops_tokens", lambda *_: True)  # Or they would be removed before they ran.
+    recorder = Recorder()
+    recorder.selected = lambda sequence, layer, candidates, chosen: kept.append((layer, sorted(chosen)))
+    with watching(llm, recorder):
+        completion = llm.generate(prompt, 12, everything)
+    assert kept == [(0, [*range(49)]), (3, [*range(49)])] * 12
+    np.testing.assert_array_equal(recorder.latest.logits, dense_logits)
+    assert completion.token_ids == dense.token_ids
     assert completion.stats.prompt_computed == 1
     assert completion.stats.prefill_tokens_per_layer == [50] * LAYERS
+
+
+def test_cuts_that_keep_everything_cost_no_scoring(llm, monkeypatch):
+    monkeypatch.setattr(backend_of(llm), "importance", None)
+    assert llm.generate(random_prompt(50), 3, {"cuts": cuts((0, 1), (3, 1.0))}).stats.prompt_computed == 1
 
 
 def test_ties_go_to_the_earlier_position(checkpoint_copy, tmp_path):
@@ -137,21 +150,53 @@ def test_a_request_leaves_nothing_behind(llm, bundle):
     next(dropped), next(dropped)
     assert run_first(llm) == expected
 
-    for buffer in [*llm._executor._keys, *llm._executor._values, llm._executor._aux, *llm._executor._working]:
+    dropped.close()
+    llm.generate([5], 1)
+    backend = backend_of(llm)
+    for buffer in [*(layer.arrays for layer in backend._lanes._layers), backend._states, backend._queries]:
         buffer[:] = np.nan
     assert run_first(llm) == expected
 
 
 @pytest.mark.parametrize("layer", [0, 4])
 def test_any_layer_gives_scores_per_head_over_a_window(llm, model, layer, monkeypatch):
-    prompt, found, importance = random_prompt(50), [], llm._executor.importance
+    prompt, found = random_prompt(50), []
 
-    def record(at, window):
-        found.append(importance(at, 8).copy())
-        return importance(at, window)
+    def record(sequence, layers, metadata, attention):
+        if attention.layer == layer and metadata.tokens[-1] == 49:
+            found.append(attention.on_host(8))
 
-    monkeypatch.setattr(llm._executor, "importance", record)
-    monkeypatch.setattr(llm._executor, "chunk_rows", 16)
-    llm.next_logits(prompt, {"cuts": cuts((layer, 0.5))})
+    tune(llm, monkeypatch, chunk_rows=16)
+    with watching(llm, on(computed=record, every_layer=True)):
+        llm.next_logits(prompt, {"cuts": cuts((layer, 0.5))})
     attention = model(torch.tensor([prompt]), output_attentions=True).attentions[layer][0]
     np.testing.assert_allclose(found[0], attention[:, -8:].mean(1), atol=1e-5, rtol=0)
+
+
+def test_revived_tokens_go_in_chunks_whose_masks_keep_to_their_limit(llm, model, monkeypatch):
+    masks = []
+    tune(llm, monkeypatch, mask_size=200)
+    assert assert_follows_reference(llm, model, cuts((0, 0.5), (3, 0.3)), length=70) > 0
+    with watching(llm, on(computed=lambda sequence, layers, metadata, attention: masks.append(metadata))):
+        llm.generate(random_prompt(70), 16, {"cuts": cuts((0, 0.5), (3, 0.3))})
+    assert 100 < max(len(each.tokens) * len(each.key_positions) for each in masks if each.masked) <= 200
+
+
+def test_a_new_kind_of_scorer_is_one_file(llm, tmp_path, monkeypatch):
+    (tmp_path / "recency.py").write_text(
+        "import numpy as np\n"
+        "from lazyllm_runtime.pruning.scorer import TokenScorer\n"
+        "class Recency(TokenScorer):\n"
+        "    check = classmethod(lambda cls, settings: None)\n"
+        "    def scores(self):\n"
+        "        return np.arange(len(self.prompt.token_ids), dtype=float)\n"
+    )
+    monkeypatch.setattr(scorers, "__path__", [*scorers.__path__, str(tmp_path)])
+    scorers.scorer_kinds.cache_clear()
+    try:
+        _, (prefill,), _ = observe(
+            llm, random_prompt(40), 1, {"cuts": cuts((0, 0.1)), "scorers": [{"kind": "recency"}]}
+        )
+    finally:
+        scorers.scorer_kinds.cache_clear()
+    assert prefill[1] == [36, 37, 38, 39]

@@ -10,8 +10,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from lazyllm_runtime import LLM, LazyLLMError, RequestCancelledError
-from lazyllm_runtime.word_match import match_scores
+from lazyllm_runtime.rag.bm25 import match_scores
 from tests.checkpoints import CONTEXT, LAYERS
+from tests.engines import backend_of, tune
 from tests.methods import DOCUMENTS, PREAMBLE, QUESTION, assert_answer_follows_reference
 
 
@@ -40,8 +41,8 @@ def test_other_back_ends_follow_it_from_the_same_cache(bundle, as_stored, model,
 
 @pytest.mark.parametrize(("chunk_rows", "head_rows"), [(4, 3), (CONTEXT, 1), (CONTEXT, 5)])
 def test_it_follows_it_in_chunks(llm, model, monkeypatch, chunk_rows, head_rows):
-    monkeypatch.setattr(llm._executor, "chunk_rows", chunk_rows)
-    monkeypatch.setattr(llm._executor, "_head_rows", head_rows)
+    tune(llm, monkeypatch, chunk_rows=chunk_rows)
+    monkeypatch.setattr(backend_of(llm), "head_rows", head_rows)
     assert_answer_follows_reference(llm, model)
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from lazyllm_runtime.text_stream import TextStream
+from lazyllm_runtime.text.detokeniser import TextStream
 from tests.checkpoints import byte_tokenizer
 
 

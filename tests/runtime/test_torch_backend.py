@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from lazyllm_runtime import LLM, LazyLLMError
-from lazyllm_runtime.backends import pytorch, torch_memory
-from lazyllm_runtime.backends.selection import KernelSelection
+from lazyllm_runtime.backends.torch import backend as pytorch
+from lazyllm_runtime.backends.torch import memory as torch_memory
+from lazyllm_runtime.backends.torch.selection import KernelSelection
 from tests.checkpoints import CONTEXT, edit_json, last_logits, random_prompt
+from tests.engines import ManualRun, backend_of, tune
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, cuts, random_cuts
 
 
@@ -25,7 +27,7 @@ def test_dense_matches_transformers(torch_llm, model):
 
 @pytest.mark.parametrize("schedule", [*EDGE_SCHEDULES.values(), *map(random_cuts, range(3))])
 def test_it_follows_the_reference(torch_llm, model, schedule, monkeypatch):
-    monkeypatch.setattr(torch_llm._executor, "chunk_rows", 11)
+    tune(torch_llm, monkeypatch, chunk_rows=11)
     assert_follows_reference(torch_llm, model, schedule)
 
 
@@ -45,7 +47,8 @@ def as_on_a_gpu(bundle, emulated_kernels, monkeypatch):
     monkeypatch.setattr(pytorch, "open_selection", kernels)
     monkeypatch.setattr(torch_memory, "capture_cuda_graph", capture)
     llm = LLM(bundle, backend="torch")
-    llm._backend.slot_bucket, llm._backend._replays = 16, torch_memory.Replays()
+    tune(llm, monkeypatch, slot_bucket=16, slot_block=32)
+    backend_of(llm).replays = torch_memory.Replays()
     return llm, captured
 
 
@@ -59,22 +62,34 @@ def test_decode_is_captured_once_a_bucket(as_on_a_gpu):
     llm, captured = as_on_a_gpu
     llm.generate(random_prompt(16), 33, "dense")
     assert len(captured) == 2
-    assert len(llm._backend._replays._graphs) == 1
+    assert len(backend_of(llm).replays._graphs) == 1
+
+
+def test_a_batch_keeps_its_answers_and_sequences_that_take_turns_are_never_captured(as_on_a_gpu, monkeypatch):
+    llm, captured = as_on_a_gpu
+    jobs = [(random_prompt(20, seed), 12, "dense") for seed in range(3)]
+    alone, before = [llm.generate(*job).token_ids for job in jobs], len(captured)
+    for batches in True, False:
+        monkeypatch.setattr(backend_of(llm), "batches", batches)
+        run = ManualRun(llm)
+        generations = [run.add(*job) for job in jobs]
+        run.finish()
+        assert ([each.generated for each in generations], len(captured)) == (alone, before)
 
 
 def test_the_host_waits_once_a_cut_and_once_for_the_logits(as_on_a_gpu, monkeypatch):
     llm, _ = as_on_a_gpu
-    memory, waits = llm._backend.memory, []
+    memory, waits = backend_of(llm).memory, []
     download = memory.download
     monkeypatch.setattr(memory, "download", lambda array: waits.append(len(array)) or download(array))
     llm.generate(random_prompt(40), 3, {"cuts": cuts((1, 0.5), (3, 0.25))})
-    assert waits == [19, 9, llm._manifest.shape.vocab_size] * 3
+    assert waits == [19, 9, llm._model.manifest.shape.vocab_size] * 3
 
 
 def test_an_overflow_is_an_error_that_does_not_reach_the_next_request(as_on_a_gpu):
     llm, _ = as_on_a_gpu
     expected = llm.generate([5, 6, 7], 6, "dense").token_ids
-    weight = llm._backend._skeleton.layers[2].self_attn.v_proj.weight
+    weight = backend_of(llm)._skeleton.layers[2].self_attn.v_proj.weight
     original, weight.data = weight.data, torch.full_like(weight, torch.inf)
     with pytest.raises(LazyLLMError, match="not finite"):
         llm.generate(random_prompt(40), 2, "dense")

@@ -55,7 +55,7 @@ def test_a_peer_that_cannot_run_is_skipped_by_name(benchmark):
     assert "note: skipped llama.cpp: " in errors
 
 
-def test_the_profile_counts_the_products_that_ran(benchmark):
+def test_the_profile_counts_the_matmuls_that_ran(benchmark):
     profiles = {(each["prompt_tokens"], each["engine"]): each for each in benchmark[0]["profiles"]}
     attention, mlp, head = 64 * (64 + 32 + 32 + 64), 3 * 64 * 96, 64 * VOCAB
     for policy, rows in {"dense": [100] * LAYERS, "paper": [100, 100, 50, 50, 25, 25]}.items():
@@ -64,9 +64,11 @@ def test_the_profile_counts_the_products_that_ran(benchmark):
         expected = 2 * (sum(rows) * attention + (sum(rows[1:]) + 1) * mlp + head)
         assert profile["product_gflops"] * profile["products_s"] * 1e9 == pytest.approx(expected)
         assert 0 < profile.pop("python_s") < profile["overhead_s"]
+        selection_s = profile.pop("selection_s")
+        assert (selection_s > 0) == (policy == "paper")
         parts = [value for name, value in profile.items() if name.endswith("_s") and name != "first_token_s"]
         assert min(parts) > 0
-        assert sum(parts) == pytest.approx(profile["first_token_s"])
+        assert sum(parts) + selection_s == pytest.approx(profile["first_token_s"])
 
 
 def test_a_peer_that_dies_is_skipped_and_an_end_token_stops_nothing(bundle_copy):

@@ -9,8 +9,9 @@ import pytest
 
 from lazyllm_runtime import LLM, Cut, LazyLLMError, Policy
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.inspection import InspectedLLM
-from lazyllm_runtime.policy_names import resolve_policy
+from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.policy_names import resolve_policy
 from lazyllm_tools import export_command
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration import calibrator
@@ -128,7 +129,7 @@ def test_every_ladder_is_valid_for_any_model(layers):
 
 
 def test_probes_fit_differ_and_know_where_their_answers_are(long_bundle):
-    llm = InspectedLLM(long_bundle)
+    llm = Model.load(long_bundle, EngineSettings())
     cases = list(islice(probe_cases(llm, 1024), 3 * len(ROUND)))
     assert len({tuple(case.prompt) for case in cases}) == len(cases)
     assert all(500 < len(case.prompt) <= 1024 for case in cases)
@@ -215,7 +216,7 @@ def test_export_skips_a_model_too_big_to_calibrate_without_loading_it(tmp_path, 
         return estimate(replace(manifest, files=files), tokens)
 
     monkeypatch.setattr(calibrator, "cpu_prefill_seconds", as_if_huge)
-    monkeypatch.setattr(InspectedLLM, "__init__", None)
+    monkeypatch.setattr(Model, "__init__", None)
     checkpoint, out = make_checkpoint(tmp_path / "checkpoint", max_position_embeddings=1100), tmp_path / "my engines"
     export_command.export_bundle(str(checkpoint), str(out), "onnxruntime")
     assert f"lazyllm-calibrate '{out}' --time-budget " in capsys.readouterr().err

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from lazyllm_export import export
 from lazyllm_runtime import LazyLLMError
-from lazyllm_runtime.executor import Executor
+from lazyllm_runtime.backends.base import Backend
+from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_tools import diff
 from lazyllm_tools.diff import Diff
 from tests.checkpoints import make_checkpoint
@@ -70,20 +71,20 @@ def test_a_difference_that_no_checksum_shows_is_placed(bundle, checkpoint_copy, 
 
 
 def test_a_wrong_revival_shows_only_when_pruning(bundle, checkpoint, monkeypatch):
-    bring = Executor._bring_in_flight
+    prune = Sequence._prune
 
-    def from_a_corrupt_cache(executor, tokens):
-        executor._aux[:] = np.roll(executor._aux, 1, 0)
-        return bring(executor, tokens)
+    def corrupting(sequence, stage, selected):
+        prune(sequence, stage, selected)
+        sequence.caches.aux_cache.states[np.flatnonzero(~selected)] *= 1.5
 
-    monkeypatch.setattr(Executor, "_bring_in_flight", from_a_corrupt_cache)
+    monkeypatch.setattr(Sequence, "_prune", corrupting)
     first = compare(bundle, checkpoint).faults[0]
     assert (first.stage, first.description.split()[0]) == ("layer_02", "pruned")
 
 
 def test_nan_is_a_fault(bundle, checkpoint, monkeypatch):
-    logits = Executor.logits
-    monkeypatch.setattr(Executor, "logits", lambda executor: logits(executor) * np.nan)
+    logits = Backend.logits
+    monkeypatch.setattr(Backend, "logits", lambda backend, parts: logits(backend, parts) * np.nan)
     assert compare(bundle, checkpoint).faults[0].stage == "head"
 
 
@@ -93,7 +94,7 @@ def test_a_near_tie_is_told_from_a_wrong_selection(checkpoint_copy, tmp_path, mo
     weights["model.layers.1.self_attn.q_proj.weight"] *= query_scale  # Tiny queries make all scores nearly equal.
     save_file(weights, checkpoint_copy / "model.safetensors")
     export(checkpoint_copy, tmp_path / "out", target="onnxruntime")
-    monkeypatch.setattr(Executor, "top_k", lambda executor, scores, slots, count: np.arange(count))
+    monkeypatch.setattr(Backend, "top_k", lambda backend, scores, slots, count: np.arange(count))
     report = compare(tmp_path / "out", checkpoint_copy, policy={"cuts": cuts((1, 0.5))})
     found, other = (report.faults, report.near_ties) if query_scale == 1 else (report.near_ties, report.faults)
     assert {finding.stage for finding in found} == {"layer_01"}

@@ -96,7 +96,7 @@ def test_the_reply_prefix_follows_the_chat_template(llm, bundle, tmp_path):
     (only,) = read(
         bundle, write(tmp_path, [record(1, context="c")], TASK | {"chat": True, "reply_prefix": "A:"})
     ).records
-    assert llm._prompts.tokenizer.decode(only.prompt.tolist()) == "[user] c Q:How many?\n[assistant]A:"
+    assert llm._model.encoder.tokenizer.decode(only.prompt.tolist()) == "[user] c Q:How many?\n[assistant]A:"
 
 
 def test_longbench_sets_need_no_task_file(bundle, tmp_path):

@@ -10,7 +10,7 @@ from typer import Option
 
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
-from lazyllm_runtime.superposition import DEFAULT_PREAMBLE, MATCH, SALIENCIES
+from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE, MATCH, SALIENCIES
 from lazyllm_tools.command_line import BackendOption, BundleArgument, DeviceOption, ThreadsOption, run_command
 from lazyllm_tools.document_files import read_documents
 

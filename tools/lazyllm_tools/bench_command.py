@@ -8,12 +8,12 @@ from typing import Annotated
 
 from typer import Option
 
-from lazyllm_runtime.backends import choose_backend
+from lazyllm_runtime.backends.choice import choose_backend
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
-from lazyllm_runtime.policy import policy_to_json
-from lazyllm_runtime.policy_names import DENSE, PAPER, resolve_policy
-from lazyllm_runtime.text_files import replace_text
+from lazyllm_runtime.pruning.policy import policy_to_json
+from lazyllm_runtime.pruning.policy_names import DENSE, PAPER, resolve_policy
+from lazyllm_runtime.text.files import replace_text
 from lazyllm_tools.bench import report, workloads
 from lazyllm_tools.bench.engines import Ours
 from lazyllm_tools.bench.peers import PACKAGES, Peers

@@ -10,9 +10,10 @@ from typer import Option
 
 from lazyllm_runtime import LazyLLMError
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.errors import require_number
-from lazyllm_runtime.inspection import InspectedLLM
-from lazyllm_runtime.policy_names import DENSE, PAPER
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.policy_names import DENSE, PAPER
 from lazyllm_tools.calibration.budget import DEFAULT_BUDGET_S, Budget
 from lazyllm_tools.calibration.calibrator import Calibrator
 from lazyllm_tools.calibration.search import Fit
@@ -60,7 +61,7 @@ def calibrate_bundle(
     max_loss = require_number("--max-loss", _DEFAULT_MAX_LOSS if max_loss is None else max_loss)
     bundle = Bundle(folder)
     require_writable(bundle)
-    load = partial(InspectedLLM, folder, backend=backend, device=device, threads=threads)
+    load = partial(Model.load, folder, EngineSettings(backend, device, threads))
     on_cpu = device == "cpu" if device else (backend or bundle.manifest.target) != "tensorrt"
     with progress_bar() as progress:
         budget = Budget(require_number("--time-budget", time_budget), progress)

@@ -14,17 +14,18 @@ from safetensors import safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from lazyllm_export.checkpoint import Checkpoint
-from lazyllm_runtime.backends import open_backend
-from lazyllm_runtime.bundle import DTYPES, Bundle, layer_name, weights_role
+from lazyllm_runtime.backends.base import working_rows
+from lazyllm_runtime.backends.choice import open_backend
+from lazyllm_runtime.backends.torch.skeleton import Skeleton
+from lazyllm_runtime.backends.torch.weightless_model import stored_names
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.manifest import DTYPES, layer_name, weights_role
+from lazyllm_runtime.bundle.quantisation import BLOCK, CODES
+from lazyllm_runtime.bundle.weights import stored_config, stored_weights
 from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
-from lazyllm_runtime.executor import working_rows
-from lazyllm_runtime.policy import Policy
-from lazyllm_runtime.policy_names import PolicyLike, resolve_policy
-from lazyllm_runtime.prompts import PromptEncoder
-from lazyllm_runtime.quantisation import BLOCK, CODES
-from lazyllm_runtime.skeleton import Skeleton
-from lazyllm_runtime.stored_model import stored_config, stored_weights
-from lazyllm_runtime.weightless_model import stored_names
+from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_runtime.pruning.policy_names import PolicyLike, resolve_policy
+from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_tools.diff_runners import BundleRunner, Floats, Selection, TransformersRunner, stage_names
 from lazyllm_tools.source_model import source_checkpoint
 

@@ -13,14 +13,19 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 from torch import Tensor, nn
 
-from lazyllm_runtime.backends.base import Array, Backend
-from lazyllm_runtime.bundle import Bundle, layer_name
-from lazyllm_runtime.cache_index import HIDDEN, Batch, Indices
-from lazyllm_runtime.executor import Executor
-from lazyllm_runtime.policy import Policy
-from lazyllm_runtime.prompts import PromptEncoder
-from lazyllm_runtime.stepping import Request
-from lazyllm_runtime.weightless_model import find_layers, weightless_model
+from lazyllm_runtime.backends.base import Backend
+from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.backends.torch.weightless_model import find_layers, weightless_model
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.manifest import layer_name
+from lazyllm_runtime.cache.slot_index import HIDDEN, AttentionMetadata
+from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.request import Logits, Scripted
+from lazyllm_runtime.engine.sequence import Sequence
+from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.attention_view import AttentionView
+from lazyllm_runtime.pruning.policy import Policy
 
 Floats = NDArray[np.floating[Any]]
 
@@ -39,7 +44,9 @@ class Selection:
 
 
 @dataclass
-class Recording:
+class Recording(Observer):
+    every_layer = True
+
     states: list[dict[int, Floats]]
     """[layers + 1] Each token's state after the embedding, and after each layer that it passed."""
     visible: list[dict[int, Indices]]
@@ -52,36 +59,32 @@ class Recording:
         tokens = sorted(self.states[depth])
         return tokens, np.array([self.states[depth][token] for token in tokens], np.float32)
 
+    def embedded(self, sequence: Sequence, tokens: Indices, token_ids: Indices) -> None:
+        self.token_ids += token_ids.tolist()
+        self._record_states(sequence, 0, tokens)
+
+    def computed(
+        self, sequence: Sequence, layers: range, metadata: AttentionMetadata, attention: AttentionView
+    ) -> None:
+        selected = attention.tokens[metadata.key_positions != HIDDEN]
+        self.visible[attention.layer] |= {token: selected[selected <= token] for token in metadata.tokens.tolist()}
+        self._record_states(sequence, layers.stop, metadata.tokens)
+
+    def selected(self, sequence: Sequence, layer: int, candidates: Indices, chosen: Indices) -> None:
+        if sequence.plan.selects_as_published and len(chosen):  # The reference has only the paper's scorer.
+            self.selections.append(Selection(layer, sequence.length - 1, candidates, chosen))
+
+    def stepped(self, sequence: Sequence, logits: Logits) -> None:
+        self.logits.append(logits)
+
+    def _record_states(self, sequence: Sequence, depth: int, tokens: Indices) -> None:
+        states = sequence.states(tokens)
+        on_host = sequence.backend.memory.download(states.aux_cache.states[states.rows])
+        self.states[depth] |= zip(tokens.tolist(), on_host, strict=True)
+
 
 def stage_names(layers: int) -> list[str]:
     return ["embedding", *map(layer_name, range(layers))]
-
-
-class _RecordingExecutor(Executor):
-    recording: Recording
-
-    def embed(self, token_ids: Indices, tokens: Indices, positions: NDArray[np.float32]) -> None:
-        super().embed(token_ids, tokens, positions)
-        self.recording.token_ids += token_ids.tolist()
-        self._record_states(0, tokens)
-
-    def run_layers(self, layers: range, batch: Batch) -> None:
-        selected = batch.key_positions[batch.key_positions != HIDDEN].astype(np.int64)
-        visible = {token: selected[selected <= token] for token in batch.tokens.tolist()}
-        for layer in layers:
-            super().run_layers(range(layer, layer + 1), batch)
-            self.recording.visible[layer] |= visible
-            self._record_states(layer + 1, batch.tokens)
-        self._last_layer = layers[-1]
-
-    def top_k(self, scores: Array, slots: Indices, count: int) -> Indices:
-        best, batch = super().top_k(scores, slots, count), self._last_batch
-        candidates = batch.key_positions[slots].astype(np.int64)
-        self.recording.selections.append(Selection(self._last_layer, batch.tokens[-1], candidates, candidates[best]))
-        return best
-
-    def _record_states(self, depth: int, tokens: Indices) -> None:
-        self.recording.states[depth] |= zip(tokens.tolist(), self.newest_states(len(tokens)), strict=True)
 
 
 class _Runner(BaseRunner):  # type: ignore[misc]
@@ -103,26 +106,16 @@ class BundleRunner(_Runner):
 
     def __init__(self, backend: Backend, bundle: Bundle, steps: int) -> None:
         super().__init__(name="bundle")
-        manifest, self._tokenizer = bundle.manifest, PromptEncoder(bundle).tokenizer
         self.policy = Policy()
-        self._memory, self._layers, self._steps = backend.memory, manifest.shape.layers, steps
-        with self._memory.active():
-            self._executor = _RecordingExecutor(backend, manifest)
-
-    @property
-    def recording(self) -> Recording:
-        return self._executor.recording
+        self.recording: Recording
+        self._model = Model(bundle, backend, EngineSettings())
+        self._layers, self._steps = bundle.manifest.shape.layers, steps
 
     def _outputs(self, prompt: Indices) -> dict[str, Floats]:
-        new = prompt.tolist()
         recording = Recording([{} for _ in range(self._layers + 1)], [{} for _ in range(self._layers)])
-        self._executor.recording = recording
-        with self._memory.active():
-            self._executor.wipe_caches()
-            request = Request(self._executor, self.policy, new, len(new) + self._steps, self._tokenizer)
-            for _ in range(self._steps):
-                recording.logits.append(request.step(new))
-                new = [int(recording.logits[-1].argmax())]
+        self.recording, planned = recording, self._model.plan(prompt.tolist(), self.policy, self._steps - 1)
+        with self._model.engine.observed_by(recording):  # Logits that are not finite are a finding, not an error.
+            self._model.engine.result(Scripted(planned, lambda logits: int(logits.argmax())))
         outputs = {name: recording.outputs(depth)[1] for depth, name in enumerate(stage_names(self._layers))}
         return outputs | {"head": np.array(recording.logits), "whole model": np.array(recording.logits)}
 

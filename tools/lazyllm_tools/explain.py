@@ -4,27 +4,51 @@ from importlib.resources import files
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from lazyllm_runtime import Completion
-from lazyllm_runtime.inspection import InspectedLLM
-from lazyllm_runtime.text_files import replace_text
-from lazyllm_runtime.text_stream import token_texts
+from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.request import Logits
+from lazyllm_runtime.engine.sequence import Sequence
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.text.detokeniser import token_texts
+from lazyllm_runtime.text.files import replace_text
 
 PAGE_MARK = "lazyllm-trt explanation"
 
 
-def write_explanation(path: Path, llm: InspectedLLM, completion: Completion, policy: str) -> None:
-    """`completion` is the latest that `llm` made."""
-    layers, prefill_depths = llm.manifest.shape.layers, llm.prefill_depths.tolist()
+class Depths(Observer):
+    """Watches one request."""
+
+    prompt_ids: list[int]
+    prefill: Indices
+    """[prompt tokens] How many layers each had passed at the first token."""
+    revivals: list[tuple[Indices, Indices]]
+    """For each later step, the prompt tokens that went deeper, and the depths that they reached."""
+    _latest: Indices
+
+    def stepped(self, sequence: Sequence, logits: Logits) -> None:
+        depths = sequence.depth[: sequence.plan.prompt_tokens].copy()
+        if sequence.length == len(depths):
+            self.prompt_ids, self.prefill, self.revivals = sequence.prompt.token_ids.tolist(), depths, []
+        else:
+            revived = np.flatnonzero(depths != self._latest)
+            self.revivals.append((revived, depths[revived]))
+        self._latest = depths
+
+
+def write_explanation(path: Path, model: Model, seen: Depths, completion: Completion, policy: str) -> None:
+    layers, prefill_depths = model.manifest.shape.layers, seen.prefill.tolist()
     steps: list[dict[str, list[int]]] = [{"tokens": [], "depths": []}]
-    steps += [{"tokens": tokens.tolist(), "depths": depths.tolist()} for tokens, depths in llm.revivals]
-    depths = sorted({*prefill_depths, *(depth for _, reached in llm.revivals for depth in reached.tolist())})
+    steps += [{"tokens": tokens.tolist(), "depths": depths.tolist()} for tokens, depths in seen.revivals]
+    depths = sorted({*prefill_depths, *(depth for _, reached in seen.revivals for depth in reached.tolist())})
     # Together, because a tokenizer may drop the space from the first token that it decodes.
-    texts = token_texts(llm.encoder.tokenizer, [*llm.prompt_ids, *completion.token_ids])
+    texts = token_texts(model.encoder.tokenizer, [*seen.prompt_ids, *completion.token_ids])
     source = files("lazyllm_tools").joinpath("explain.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True).render(
         mark=PAGE_MARK,
-        model=llm.manifest.source,
+        model=model.manifest.source,
         layers=layers,
         policy=policy,
         stats=completion.stats,

@@ -8,12 +8,14 @@ from typing import Annotated
 
 from typer import Option
 
-from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime import LazyLLMError
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.inspection import InspectedLLM
+from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
-from lazyllm_runtime.prompts import max_prompt_characters
-from lazyllm_runtime.text_files import read_text
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.text.files import read_text
+from lazyllm_runtime.text.prompts import max_prompt_characters
 from lazyllm_tools.command_line import (
     BackendOption,
     BundleArgument,
@@ -22,7 +24,7 @@ from lazyllm_tools.command_line import (
     require_replaceable,
     run_command,
 )
-from lazyllm_tools.explain import PAGE_MARK, write_explanation
+from lazyllm_tools.explain import PAGE_MARK, Depths, write_explanation
 
 
 def run_prompt(
@@ -57,17 +59,19 @@ def run_prompt(
         raise LazyLLMError("give --prompt or --prompt-file, not both")
     if explain:
         require_replaceable("--explain", explain, PAGE_MARK)
-    llm = (InspectedLLM if explain else LLM)(folder, backend=backend, device=device, threads=threads)
+    model, depths = Model.load(folder, EngineSettings(backend, device, threads)), Depths()
     request = [{"role": "user", "content": prompt}] if chat else prompt
-    for chunk in llm.stream(
+    generation = model.generation(
         request, max_new_tokens, policy, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
-    ):
-        if not as_json:
-            print(chunk.text, end="\n" if chunk.completion else "", flush=True)
-        elif chunk.completion:
-            print(json.dumps(asdict(chunk.completion)), flush=True)
-        if chunk.completion and explain and isinstance(llm, InspectedLLM):
-            write_explanation(explain, llm, chunk.completion, policy or "default")
+    )
+    with model.engine.observed_by(depths if explain else Observer()):
+        for chunk in model.engine.stream(generation):
+            if not as_json:
+                print(chunk.text, end="\n" if chunk.completion else "", flush=True)
+            elif chunk.completion:
+                print(json.dumps(asdict(chunk.completion)), flush=True)
+            if chunk.completion and explain:
+                write_explanation(explain, model, depths, chunk.completion, policy or "default")
 
 
 def _read_prompt(file: Path | None, max_characters: int) -> str:

@@ -8,9 +8,10 @@ from typing import Annotated
 from typer import Option
 
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, MOST_SEQUENCES, EngineSettings
 from lazyllm_runtime.errors import LazyLLMError, needing_extra, require_number
-from lazyllm_runtime.llm import logger
-from lazyllm_runtime.policy_names import DEFAULT, UNCALIBRATED, resolve_policy, stored_default
+from lazyllm_runtime.model import logger
+from lazyllm_runtime.pruning.policy_names import DEFAULT, UNCALIBRATED, resolve_policy, stored_default
 from lazyllm_runtime.server.settings import Settings, default_prefix_cache_mb
 from lazyllm_tools.command_line import BackendOption, BundleArgument, DeviceOption, ThreadsOption, run_command
 
@@ -26,7 +27,7 @@ def serve_bundle(
     ] = None,
     model_name: Annotated[str | None, Option(help="What clients call the model. Default: its source.")] = None,
     policy: Annotated[str | None, Option(help="For requests that name none. Default: the bundle's.")] = None,
-    max_queue: Annotated[int, Option(min=0, max=10_000, help="Requests that may wait. More get a 429.")] = 16,
+    max_queue: Annotated[int, Option(min=0, max=10_000, help="Requests that may wait to run. More get a 429.")] = 16,
     max_body_mb: Annotated[float, Option(min=0.001, max=1024, help="A larger request gets a 413.")] = 4,
     prefix_cache_mb: Annotated[
         float | None, Option(min=0, help="0 turns reuse off. Default: two full contexts, up to 2048.")
@@ -35,6 +36,16 @@ def serve_bundle(
     backend: BackendOption = None,
     device: DeviceOption = None,
     threads: ThreadsOption = None,
+    max_sequences: Annotated[
+        int, Option(min=1, max=MOST_SEQUENCES, help="Requests that run at once.")
+    ] = DEFAULT_MAX_SEQUENCES,
+    kv_cache_mb: Annotated[
+        float | None,
+        Option(help="Memory for their caches. Default: 4096, or most of a GPU's free memory; at least one context."),
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="End every answer at this many tokens, whatever the request asks for.")
+    ] = None,
 ) -> None:
     """Serve a bundle over OpenAI's HTTP interface."""
     manifest = Bundle(folder).manifest
@@ -42,6 +53,8 @@ def serve_bundle(
         raise LazyLLMError("--host is empty; give 127.0.0.1, or 0.0.0.0 to let other machines connect")
     if policy is None and DEFAULT not in manifest.policies:
         logger.warning(UNCALIBRATED)
+    if prefix_cache_mb is None:
+        prefix_cache_mb = default_prefix_cache_mb(manifest)
     settings = Settings(
         folder.absolute(),
         model_name or manifest.source,
@@ -49,10 +62,8 @@ def serve_bundle(
         _checked_key(os.environ.get(_KEY_VARIABLE) if api_key is None else api_key),
         max_queue,
         int(require_number("--max-body-mb", max_body_mb) * 2**20),
-        default_prefix_cache_mb(manifest) if prefix_cache_mb is None else prefix_cache_mb,
-        backend,
-        device,
-        threads,
+        max_new_tokens,
+        EngineSettings(backend, device, threads, prefix_cache_mb, kv_cache_mb, max_sequences),
     )
 
     def announce(port: int) -> None:

@@ -1,7 +1,7 @@
 """The checkpoint that a bundle was exported from."""
 
 from lazyllm_export.checkpoint import Checkpoint
-from lazyllm_runtime.bundle import Manifest
+from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError
 
 

@@ -1,109 +1,184 @@
-"""What a back end supplies: buffers, and a way to run each of the bundle's graphs on them."""
+"""What the engine asks of a back end. A back end knows no sequence: every call names the caches that it works on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.bundle import DTYPES, layer_name, queries_name
-
-Array = Any
-"""A numpy array or a torch tensor. Shared code only indexes, reshapes and fills it."""
+from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States, row_slices
+from lazyllm_runtime.backends.memory import Array, Indices, Memory, round_up
+from lazyllm_runtime.bundle.manifest import Manifest, importance_names, queries_name
+from lazyllm_runtime.cache.kv_cache import ArrayCache, KVCache
+from lazyllm_runtime.cache.slot_index import AttentionMetadata
 
 Graph = Callable[..., None]
 """Takes its inputs and outputs by the names in docs/formats.md, and writes the outputs in place."""
 
+ChooseSlots = Callable[[Array, Array], Indices]
+"""(queries [rows, heads, head_size], keys [kv_heads, capacity, head_size]) -> earlier slots [kv_heads, kept]"""
 
-class Memory:
-    """Buffers on the host. TorchMemory puts them on a device."""
 
-    def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
-        return np.zeros(shape, DTYPES.get(dtype, dtype))
+@dataclass(frozen=True)
+class Tuning:
+    """The defaults suit a CPU."""
 
-    def upload(self, buffer: Array, values: NDArray[Any]) -> Array:
-        """Copy `values` to the start of `buffer`, and return that part of it. This does not wait for the device."""
-        part = buffer[: len(values)]
-        part[:] = values
-        return part
+    chunk_rows: int = 1024
+    """The most rows in one call. It bounds activations, whatever the prompt's length."""
+    mask_size: int = 2**21
+    """The most rows x slots in the attention mask of a batch, or of revived tokens."""
+    prefill_rows: int = 128
+    """Between two decode passes, prefill does as much work as this many rows through the whole model."""
+    slot_block: int = 16
+    """Caches grow by this many slots."""
+    slot_bucket: int = 1
+    """For a single row, the cache's length is padded to a multiple of this, so that shapes repeat."""
 
-    def download(self, array: Array) -> NDArray[Any]:
-        """A copy on the host. It waits for the device."""
-        return np.array(array)
 
-    def extremes(self, array: Array, axis: int) -> NDArray[np.float64]:
-        """The minima and the maxima, stacked, on the host. It waits for the device too."""
-        return np.stack([array.min(axis), array.max(axis)]).astype(np.float64)
+GPU_TUNING = Tuning(chunk_rows=4096, mask_size=2**27, prefill_rows=4096, slot_block=256, slot_bucket=256)
 
-    def active(self) -> AbstractContextManager[None]:
-        """Wraps all work on the buffers."""
-        return nullcontext()
+
+def working_rows(chunk_rows: int) -> int:
+    """The height of `states`, which stored engines have fixed."""
+    return 2 * round_up(chunk_rows, 128)
 
 
 class Backend(ABC):
-    memory: Memory
-    chunk_rows: int
-    """The most rows in one call of a layer. It bounds activations and masks, whatever the prompt's length."""
-    slot_bucket = 1
-    """For a single row, the cache's length is padded to a multiple of this, so that shapes repeat."""
-    _replays: Callable[[range, Hashable, Callable[[], None]], None] | None = None
+    """A subclass supplies the bundle's graphs, and runs layers on the rows that are in `_states`."""
+
+    batches = False
+    """Whether one call takes several sequences."""
+
+    def __init__(self, manifest: Manifest, memory: Memory, tuning: Tuning) -> None:
+        """Call it once `_open` works."""
+        shape, zeros = manifest.shape, memory.zeros
+        self.manifest, self.memory = manifest, memory
+        self.tuning = replace(tuning, chunk_rows=(chunk := min(tuning.chunk_rows, shape.max_context)))
+        self.head_rows = min(manifest.head_rows, chunk)
+        importance = importance_names(manifest.attention)
+        self._importance_names = [importance[kind] for kind in manifest.attention]
+        names = "embedding", "top_k", "merge", *importance.values()
+        with memory.active():
+            self._graphs = {name: self._open(name) for name in names}
+            # Working buffers. Nothing in them outlasts a call, but CUDA graphs need addresses that do not change.
+            self._states = zeros((working_rows(chunk), shape.hidden_size), manifest.dtype)
+            self._queries = zeros((chunk, shape.heads, shape.head_size), manifest.dtype)
+            self._positions, self._aux_rows = zeros((chunk,), "float32"), zeros((chunk,), "int64")
+            self._every_row = memory.array(np.arange(chunk))
+
+    def new_kv_cache(self) -> KVCache:
+        return ArrayCache(self.memory, self.manifest)
+
+    def cache_capacity(self, slots: int) -> int:
+        return min(round_up(slots, self.tuning.slot_block), self.manifest.shape.max_context)
+
+    def can_batch(self, segments: Sequence[Segment]) -> bool:
+        return self.batches and sum(map(len, segments)) <= self.tuning.chunk_rows
+
+    def embed(self, token_ids: Indices, positions: NDArray[np.float32], into: States) -> None:
+        hidden = self._states[: len(token_ids)]
+        positions = self.memory.upload(self._positions, positions)
+        self._graphs["embedding"](token_ids=self.memory.array(token_ids), positions=positions, hidden=hidden)
+        self._scatter(hidden, into)
+
+    def run_layers(self, layers: range, batch: ForwardBatch) -> Array:
+        """Takes the states from the Aux Caches and puts them back. Returns the last layer's queries, in a buffer."""
+        for segment, rows in zip(batch.segments, batch.rows, strict=True):
+            self._gather(segment.states, self._states[rows])
+        hidden = self._forward(layers, batch)
+        for segment, rows in zip(batch.segments, batch.rows, strict=True):
+            self._scatter(hidden[rows], segment.states)
+        return self._queries[: len(batch)]
+
+    def run_block_sparse(self, layer: int, segment: Segment, choose: ChooseSlots) -> Array:
+        """As `run_layers`, but the rows attend only to each other and to the chosen slots.
+
+        Those are gathered into a spare cache, on which the layer runs as it always does.
+        """
+        count, metadata, layers = len(segment), segment.metadata, range(layer, layer + 1)
+        self._gather(segment.states, self._states[:count])
+        self._compute_queries(layer, metadata.positions)
+        pair, spare = segment.kv_cache.pair(layer), ArrayCache(self.memory, self.manifest)
+        slots = choose(self._queries[:count], pair[0][0])
+        (kv_heads, kept), (_, _, capacity, head_size) = slots.shape, pair[0].shape
+        spare.grow(layers, self.cache_capacity(kept + count))
+        flat_slots = self.memory.array((slots + capacity * np.arange(kv_heads)[:, None]).ravel())
+        for cache, gathered in zip(pair, spare.pair(layer), strict=True):
+            gathered[0, :, :kept] = cache.reshape(-1, head_size)[flat_slots].reshape(kv_heads, kept, head_size)
+        key_positions = np.append(np.zeros(kept, np.float32), metadata.positions)  # All lie in the past.
+        sparse = AttentionMetadata(metadata.tokens, metadata.positions, kept, key_positions, masked=False)
+        hidden = self._forward_after_queries(layer, ForwardBatch([Segment(segment.states, spare, sparse)]))
+        for cache, gathered in zip(pair, spare.pair(layer), strict=True):
+            cache[0, :, metadata.first_slot : metadata.first_slot + count] = gathered[0, :, kept : kept + count]
+        self._scatter(hidden, segment.states)
+        return self._queries[:count]
+
+    def logits(self, parts: Sequence[States]) -> NDArray[np.float32]:
+        """[rows, vocab] For up to `head_rows` tokens that have passed the last layer."""
+        for states, rows in zip(parts, row_slices(parts), strict=True):
+            self._gather(states, self._states[rows])
+        count = sum(map(len, parts))
+        logits = self.memory.zeros((count * self.manifest.shape.vocab_size,), "float32")
+        self._head(count, logits)
+        return self.memory.download(logits).reshape(count, -1)
+
+    def importance(self, layer: int, segment: Segment, queries: Array, window: int) -> Array:
+        """[heads, filled] The mean attention of the segment's last `window` rows."""
+        metadata, memory = segment.metadata, self.memory
+        scores = memory.zeros((self.manifest.shape.heads, len(metadata.key_positions)), "float32")
+        self._graphs[self._importance_names[layer]](
+            queries=queries,
+            positions=memory.array(metadata.positions[-window:]),
+            key_cache=segment.kv_cache.pair(layer)[0],
+            key_positions=memory.array(metadata.key_positions),
+            scores=scores,
+        )
+        return scores
+
+    def top_k(self, scores: Array, slots: Indices, count: int) -> Indices:
+        """The indices into `slots`, rising, of the `count` best scores averaged over heads. Ties go to the lower."""
+        candidates, chosen = self.memory.array(slots), self.memory.zeros((count,), "int64")
+        self._graphs["top_k"](scores=scores, slots=candidates, places=candidates[:count], chosen=chosen)
+        return self.memory.download(chosen)
 
     @abstractmethod
-    def graph(self, name: str) -> Graph: ...
+    def _open(self, name: str) -> Graph: ...
 
-    def stretch(self, layer_count: int) -> Graph:
-        """Runs consecutive layers on `working[0][rows]`. They take turns to write `working[1]` and `working[0]`.
+    @abstractmethod
+    def _forward(self, layers: range, batch: ForwardBatch) -> Array:
+        """From the first rows of `_states`. Writes `_queries`, and returns the states [rows, hidden]."""
 
-        `between_layers` may raise. `asked` says that the graph from `queries` has just run on the same rows.
-        """
-        graphs = [self.graph(layer_name(index)) for index in range(layer_count)]
+    @abstractmethod
+    def _head(self, count: int, logits: Array) -> None:
+        """From the first rows of `_states`, into [count x vocab]."""
 
-        def run(
-            layers: range,
-            working: Sequence[Array],
-            rows: Array,
-            every_row: Array,
-            caches: Mapping[int, tuple[Array, Array]],
-            between_layers: Callable[[], None],
-            asked: bool,
-            **shared: Array,
-        ) -> None:
-            hidden = [each[: len(rows)] for each in working]
-            for turn, layer in enumerate(layers):
-                between_layers()
-                keys, values = caches[layer]
-                graphs[layer](
-                    states=working[turn % 2],
-                    rows=every_row if turn else rows,
-                    hidden=hidden[1 - turn % 2],
-                    key_cache=keys,
-                    value_cache=values,
-                    key_cache_out=keys,
-                    value_cache_out=values,
-                    **shared,
-                )
+    def _compute_queries(self, layer: int, positions: NDArray[np.float32]) -> None:
+        """Those that the layer is about to have. Only CritiPrefill needs them, so each graph opens on first use."""
+        if (name := queries_name(layer)) not in self._graphs:
+            self._graphs[name] = self._open(name)
+        count, positions = len(positions), self.memory.upload(self._positions, positions)
+        self._graphs[name](
+            states=self._states, rows=self._every_row[:count], positions=positions, queries=self._queries[:count]
+        )
 
-        return run
+    def _forward_after_queries(self, layer: int, batch: ForwardBatch) -> Array:
+        return self._forward(range(layer, layer + 1), batch)
 
-    def queries(self) -> Graph:
-        """Gives the queries that a layer is about to have. Only CritiPrefill asks, so each graph opens on first use."""
-        graph = cache(self.graph)
+    def _gather(self, states: States, into: Array) -> None:
+        rows, none, aux = self.memory.upload(self._aux_rows, states.rows), self._every_row[:0], states.aux_cache.states
+        self._graphs["merge"](
+            aux=aux, hidden=into[:0], dropped=none, dropped_rows=none, revived_rows=rows, aux_out=aux, revived=into
+        )
 
-        def run(layer: int, working: Sequence[Array], rows: Array, every_row: Array, **shared: Array) -> None:
-            graph(queries_name(layer))(states=working[0], rows=rows, **shared)
-
-        return run
-
-    def run_single_row(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
-        """Call `run`. While `layers` and `shapes` stay the same, it makes the same calls on the same addresses."""
-        if self._replays:
-            self._replays(layers, shapes, run)
-        else:
-            run()
-
-
-def dtype_name(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.")
+    def _scatter(self, hidden: Array, states: States) -> None:
+        rows, every, aux = self.memory.upload(self._aux_rows, states.rows), self._every_row, states.aux_cache.states
+        self._graphs["merge"](
+            aux=aux,
+            hidden=hidden,
+            dropped=every[: len(rows)],
+            dropped_rows=rows,
+            revived_rows=every[:0],
+            aux_out=aux,
+            revived=hidden[:0],
+        )

@@ -7,9 +7,9 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from lazyllm_runtime.server.api_errors import ApiError
+from lazyllm_runtime.server.completion_request import require_model
 from lazyllm_runtime.server.exchange import Exchange, json_response
-from lazyllm_runtime.server.jobs import require_model
-from lazyllm_runtime.server.refusals import Refusal
 from lazyllm_runtime.server.service import Service
 
 
@@ -22,7 +22,7 @@ def create_app(service: Service) -> FastAPI:
         given = key.strip().encode() if scheme.lower() == "bearer" else b""
         if settings.api_key is not None and not compare_digest(given, settings.api_key.encode()):
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-            raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     app, api = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
 
@@ -50,7 +50,7 @@ def create_app(service: Service) -> FastAPI:
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
         if not service.loading.done() or service.loading.exception():
-            raise Refusal(503, "the model has not loaded yet", headers={"Retry-After": "1"})
+            raise ApiError(503, "the model has not loaded yet", headers={"Retry-After": "1"})
         return json_response({"status": "ready"})
 
     @app.get("/metrics")
@@ -58,7 +58,7 @@ def create_app(service: Service) -> FastAPI:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(api)
-    for kind in Refusal, HTTPException, Exception:
+    for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, _refuse)
     return app
 
@@ -67,7 +67,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         path = request.url.path
         hint = "; the base URL ends in /v1" if error.status_code == 404 and not path.startswith("/v1/") else ""
-        error = Refusal(error.status_code, f"{error.detail}: {request.method} {path}{hint}", headers=error.headers)
-    if not isinstance(error, Refusal):
-        error = Refusal(500, "the server failed; its log has the cause")
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {path}{hint}", headers=error.headers)
+    if not isinstance(error, ApiError):
+        error = ApiError(500, "the server failed; its log has the cause")
     return json_response(error.body, error.status, error.headers)

@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from lazyllm_runtime.results import Chunk
-from lazyllm_runtime.server.jobs import read_job
-from lazyllm_runtime.server.refusals import Refusal
+from lazyllm_runtime.server.api_errors import ApiError
+from lazyllm_runtime.server.completion_request import read_request
 from lazyllm_runtime.server.replies import Reply, event
 from lazyllm_runtime.server.service import Service
 
@@ -27,7 +27,7 @@ _STREAM_HEADERS = [
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since a refusal may quote half of a surrogate pair."""
+    """In ASCII, since an error may quote half of a surrogate pair."""
     return Response(json.dumps(content), status, headers, "application/json")
 
 
@@ -52,9 +52,9 @@ class Exchange(Response):
                 answering.result()
         except ClientDisconnect:
             pass
-        except Refusal as refusal:
-            self._status = refusal.status
-            await self._refuse(refusal)
+        except ApiError as error:
+            self._status = error.status
+            await self._refuse(error)
         except Exception:
             self._status = 500
             raise
@@ -63,7 +63,7 @@ class Exchange(Response):
 
     async def _body(self) -> bytes:
         request, limit, body = Request(self._scope, self._receive), self._service.settings.max_body_bytes, bytearray()
-        too_large = Refusal(413, f"the request body is over the limit of {limit} bytes", code="request_too_large")
+        too_large = ApiError(413, f"the request body is over the limit of {limit} bytes", code="request_too_large")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         try:
@@ -73,15 +73,15 @@ class Exchange(Response):
                     if len(body) > limit:
                         raise too_large
         except TimeoutError:
-            raise Refusal(408, f"the request body did not arrive within {_BODY_PATIENCE_S} s") from None
+            raise ApiError(408, f"the request body did not arrive within {_BODY_PATIENCE_S} s") from None
         return bytes(body)
 
     async def _answer(self, body: bytes) -> None:
         settings = self._service.settings
-        job = await asyncio.to_thread(read_job, body, self._chat, settings, self._service.manifest)
-        reply = Reply(job, settings.model_name)
-        async with aclosing(self._service.run(job)) as chunks:
-            if job.stream:
+        request = await asyncio.to_thread(read_request, body, self._chat, settings, self._service.manifest)
+        reply = Reply(request, settings.model_name)
+        async with aclosing(self._service.run(request)) as chunks:
+            if request.stream:
                 return await self._stream(reply, chunks)
             (completion,) = [chunk.completion async for chunk in chunks if chunk.completion]
         self._status = 200
@@ -96,16 +96,16 @@ class Exchange(Response):
                 chunk = await anext(chunks)
             ending = "".join(reply.events(chunk))
             await anext(chunks, None)  # Frees the place before the client can ask again.
-        except Refusal as refusal:
-            ending, status = event(refusal.body), refusal.status
+        except ApiError as error:
+            ending, status = event(error.body), error.status
         self._status = status
         await self._write(ending.encode(), more=False)
 
-    async def _refuse(self, refusal: Refusal) -> None:
-        response = json_response(refusal.body, refusal.status, refusal.headers)
-        await self._send({"type": "http.response.start", "status": refusal.status, "headers": response.raw_headers})
+    async def _refuse(self, error: ApiError) -> None:
+        response = json_response(error.body, error.status, error.headers)
+        await self._send({"type": "http.response.start", "status": error.status, "headers": response.raw_headers})
         await self._write(bytes(response.body), more=True)
-        if refusal.status == 413:  # A client that is still sending would otherwise see only a broken connection.
+        if error.status == 413:  # A client that is still sending would otherwise see only a broken connection.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LINGER_S):
                     while (await self._receive()).get("more_body"):

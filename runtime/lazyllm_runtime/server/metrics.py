@@ -1,9 +1,12 @@
 """What /metrics reports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
+from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.results import Completion
 
 _SECONDS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
@@ -11,7 +14,7 @@ _SHARES = [tenths / 10 for tenths in range(1, 11)]
 
 
 class Metrics:
-    def __init__(self, requests_in_flight: Callable[[], int]) -> None:
+    def __init__(self, requests_in_flight: Callable[[], int], scheduler: Callable[[], Scheduler | None]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -29,11 +32,30 @@ class Metrics:
             "lazyllm_prompt_computed_ratio", "Share of prompt tokens x layers", buckets=_SHARES, registry=registry
         )
         Gauge("lazyllm_requests_in_flight", "Running or waiting", registry=registry).set_function(requests_in_flight)
-        Gauge("lazyllm_queue_depth", "Requests that wait for the model", registry=registry).set_function(
-            lambda: max(0, requests_in_flight() - 1)
-        )
+        registry.register(_EngineCollector(requests_in_flight, scheduler))
 
     def record(self, completion: Completion) -> None:
         self._prompt_tokens.inc(completion.stats.prompt_tokens)
         self._reused_tokens.inc(completion.stats.reused_tokens)
         self._computed.observe(completion.stats.prompt_computed)
+
+
+class _EngineCollector(Collector):
+    """Reads the scheduler's own counts, which are 0 until the model has loaded."""
+
+    def __init__(self, requests_in_flight: Callable[[], int], scheduler: Callable[[], Scheduler | None]) -> None:
+        self._requests_in_flight, self._scheduler = requests_in_flight, scheduler
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler = self._scheduler()
+        running, used, budget, preemptions = (
+            (len(scheduler.running), scheduler.pool.used_bytes, scheduler.pool.budget_bytes, scheduler.times_set_aside)
+            if scheduler
+            else (0, 0, 0, 0)
+        )
+        waiting = max(0, self._requests_in_flight() - running)
+        yield GaugeMetricFamily("lazyllm_queue_depth", "Requests that wait for a place in the batch", waiting)
+        yield GaugeMetricFamily("lazyllm_requests_running", "Requests in prefill or decode", running)
+        yield GaugeMetricFamily("lazyllm_kv_cache_used_bytes", "What running requests have reserved", used)
+        yield GaugeMetricFamily("lazyllm_kv_cache_budget_bytes", "The size of the KV pool", budget)
+        yield CounterMetricFamily("lazyllm_preemptions", "Times that a request was set aside", preemptions)

@@ -19,7 +19,7 @@ from fastapi import FastAPI
 from ray import serve as ray_serve
 from ray.exceptions import RayError
 
-from lazyllm_runtime.backends import choose_backend
+from lazyllm_runtime.backends.choice import choose_backend
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.server.app import create_app
@@ -70,8 +70,8 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[int], No
 def _application(settings: Settings, replicas: int) -> ray_serve.Application:
     resources = ray.cluster_resources()
     cores = int(resources.get("CPU", 0))
-    threads = settings.threads or max(1, min(cores // replicas, len(os.sched_getaffinity(0))))
-    _, device = choose_backend(Bundle(settings.folder).manifest, settings.backend, settings.device)
+    threads = settings.engine.threads or max(1, min(cores // replicas, len(os.sched_getaffinity(0))))
+    _, device = choose_backend(Bundle(settings.folder).manifest, settings.engine.backend, settings.engine.device)
     gpus = int(device.startswith("cuda"))
     if "RAY_ADDRESS" not in os.environ:  # Ray would wait for ever for a machine that has them.
         for name, each, there in ("cores", threads, cores), ("GPUs", gpus, int(resources.get("GPU", 0))):
@@ -80,7 +80,7 @@ def _application(settings: Settings, replicas: int) -> ray_serve.Application:
     deployment = ray_serve.deployment(
         num_replicas=replicas,
         ray_actor_options={"num_cpus": threads, "num_gpus": gpus},
-        max_ongoing_requests=settings.max_queue + 1 + _SPARE_REQUESTS,
+        max_ongoing_requests=settings.engine.max_sequences + settings.max_queue + _SPARE_REQUESTS,
         graceful_shutdown_timeout_s=_DRAIN_S,
     )(ray_serve.ingress()(Replica))
-    return deployment.bind(replace(settings, threads=threads))
+    return deployment.bind(replace(settings, engine=replace(settings.engine, threads=threads)))

@@ -7,7 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from lazyllm_runtime.results import Chunk, Completion
-from lazyllm_runtime.server.jobs import Job
+from lazyllm_runtime.server.completion_request import CompletionRequest
 
 
 def event(content: dict[str, Any]) -> str:
@@ -16,35 +16,39 @@ def event(content: dict[str, Any]) -> str:
 
 
 class Reply:
-    def __init__(self, job: Job, model_name: str) -> None:
-        self._job, self._begun = job, False
+    def __init__(self, request: CompletionRequest, model_name: str) -> None:
+        self._request, self._begun = request, False
         self._heading = {
-            "id": f"{'chatcmpl' if job.chat else 'cmpl'}-{uuid4().hex}",
-            "object": "chat.completion" + ".chunk" * job.stream if job.chat else "text_completion",
+            "id": f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid4().hex}",
+            "object": "chat.completion" + ".chunk" * request.stream if request.chat else "text_completion",
             "created": int(time()),
             "model": model_name,
         }
 
     def whole(self, completion: Completion) -> dict[str, Any]:
         message = {"role": "assistant", "content": completion.text, "refusal": None}
-        said = {"message": message} if self._job.chat else {"text": completion.text}
+        said = {"message": message} if self._request.chat else {"text": completion.text}
         return self._with_choice(said, completion.finish_reason) | {"usage": _usage(completion)}
 
     def events(self, chunk: Chunk) -> Iterator[str]:
-        if self._job.chat and not self._begun:
+        if self._request.chat and not self._begun:
             yield self._piece("", role="assistant")
-        if chunk.text or not (self._begun or self._job.chat):
+        if chunk.text or not (self._begun or self._request.chat):
             yield self._piece(chunk.text)
         self._begun = True
         if chunk.completion:
             yield self._piece(None, chunk.completion.finish_reason)
-            if self._job.stream_usage:
+            if self._request.stream_usage:
                 yield event({**self._heading, "choices": [], "usage": _usage(chunk.completion)})
             yield "data: [DONE]\n\n"
 
     def _piece(self, text: str | None, finish_reason: str | None = None, **delta: str) -> str:
-        said = {"delta": {} if text is None else {**delta, "content": text}} if self._job.chat else {"text": text or ""}
-        return event(self._with_choice(said, finish_reason) | ({"usage": None} if self._job.stream_usage else {}))
+        said = (
+            {"delta": {} if text is None else {**delta, "content": text}}
+            if self._request.chat
+            else {"text": text or ""}
+        )
+        return event(self._with_choice(said, finish_reason) | ({"usage": None} if self._request.stream_usage else {}))
 
     def _with_choice(self, said: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
         return {**self._heading, "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}]}

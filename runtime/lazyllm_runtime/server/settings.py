@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lazyllm_runtime.bundle import Manifest
-from lazyllm_runtime.policy import Policy
-from lazyllm_runtime.prefix_cache import bytes_a_token
+from lazyllm_runtime.bundle.manifest import Manifest
+from lazyllm_runtime.cache.prefix_cache import bytes_a_token
+from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.pruning.policy import Policy
 
 _MOST_DEFAULT_CACHE_MB = 2048
 
@@ -19,10 +20,9 @@ class Settings:
     api_key: str | None = field(repr=False)
     max_queue: int
     max_body_bytes: int
-    prefix_cache_mb: float
-    backend: str | None
-    device: str | None
-    threads: int | None
+    max_new_tokens: int | None
+    """The most that any answer may have."""
+    engine: EngineSettings
 
 
 def default_prefix_cache_mb(manifest: Manifest) -> float:

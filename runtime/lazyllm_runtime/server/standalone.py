@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import uvicorn
 
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.llm import LLM
+from lazyllm_runtime.model import Model
 from lazyllm_runtime.server.app import create_app
 from lazyllm_runtime.server.service import Service
 from lazyllm_runtime.server.settings import Settings
@@ -32,11 +32,11 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[int], No
         def stop(*_: object) -> None:
             server.should_exit = True
 
-        def loaded(loading: Future[LLM]) -> None:
+        def loaded(loading: Future[Model]) -> None:
             stop() if loading.exception() else announce(port)
 
         for number in signal.SIGTERM, signal.SIGINT:  # uvicorn raises the signal again when it has finished.
             signal.signal(number, stop)
         service.loading.add_done_callback(loaded)
         server.run([listener])
-    service.loading.result().close()
+    service.loading.result().engine.close()

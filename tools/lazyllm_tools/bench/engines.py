@@ -3,13 +3,15 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from lazyllm_runtime import LLM, LazyLLMError, Policy
+from lazyllm_runtime import LazyLLMError, Policy
+from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.model import Model
 
 Generate = Callable[[list[int], int, Policy | None], Iterator[int]]
 """(prompt, count, our policy) -> that many greedy tokens, past any end token. The first `next` starts the clock."""
@@ -27,12 +29,6 @@ class Engine(ABC):
     def load(self, threads: int, capacity: int) -> Generate: ...
 
 
-class EndlessLLM(LLM):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._manifest = replace(self._manifest, end_token_ids=[])
-
-
 @dataclass(frozen=True)
 class Ours(Engine):
     name = "lazyllm"
@@ -42,10 +38,11 @@ class Ours(Engine):
     device: str | None
 
     def load(self, threads: int, capacity: int) -> Generate:
-        llm = EndlessLLM(self.folder, backend=self.backend, device=self.device, threads=threads)
+        model = Model.load(self.folder, EngineSettings(self.backend, self.device, threads))
+        model.end_token_ids = []
 
         def generate(prompt: list[int], count: int, policy: Policy | None) -> Iterator[int]:
-            yield from (chunk.token_id for chunk in llm.stream(prompt, count, policy))
+            yield from (chunk.token_id for chunk in model.engine.stream(model.generation(prompt, count, policy)))
 
         return generate
 

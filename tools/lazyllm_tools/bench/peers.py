@@ -7,7 +7,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
-from lazyllm_runtime.bundle import Manifest
+from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 from lazyllm_tools.bench.engines import Engine, GenAi, LlamaCpp, Transformers
 

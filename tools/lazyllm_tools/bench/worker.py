@@ -11,7 +11,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter
 from typing import Any
-from unittest.mock import patch
 
 from lazyllm_runtime import LazyLLMError, Policy
 from lazyllm_tools.bench.engines import Engine
@@ -65,8 +64,13 @@ def in_worker(environment: Mapping[str, str], kind: type, *arguments: Any) -> It
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, kind, arguments), daemon=True)
-    with patch.dict(os.environ, environment):
+    original = dict(os.environ)
+    os.environ.update(environment)  # A spawned process inherits this one's, and takes no other.
+    try:
         process.start()
+    finally:
+        os.environ.clear()
+        os.environ.update(original)
     theirs.close()
 
     def answer() -> Any:

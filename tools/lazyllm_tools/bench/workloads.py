@@ -6,7 +6,7 @@ from statistics import fmean
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.prompts import PromptEncoder
+from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_tools.calibration import probes
 from lazyllm_tools.evaluation.records import Record
 

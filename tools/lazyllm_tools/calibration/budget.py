@@ -6,7 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
-from lazyllm_runtime.bundle import DTYPES, Manifest
+from lazyllm_runtime.bundle.manifest import DTYPES, Manifest
 from lazyllm_runtime.errors import LazyLLMError
 
 DEFAULT_BUDGET_S = 1200

@@ -8,14 +8,14 @@ from statistics import fmean
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.inspection import InspectedLLM
-from lazyllm_runtime.policy import Policy
-from lazyllm_runtime.policy_names import DEFAULT, RETRIEVAL
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_runtime.pruning.policy_names import DEFAULT, RETRIEVAL
 from lazyllm_tools.calibration.budget import Budget, cpu_prefill_seconds
 from lazyllm_tools.calibration.cases import ANSWER_TOKENS, PROBE_TOKENS, ROUND, ProbeCase, RecordCase, probe_cases
 from lazyllm_tools.calibration.ladders import SHORTEST_PRUNED_PROMPT, default_ladder, full_ladder, retrieval_ladder
 from lazyllm_tools.calibration.search import Fit, Limit, search
-from lazyllm_tools.calibration.survey import WINDOWS, Survey
+from lazyllm_tools.calibration.survey import AttentionRecorder, Survey
 from lazyllm_tools.evaluation.records import Record
 
 FEWEST_RECORDS = 9
@@ -32,7 +32,7 @@ _LEAST_DENSE_SCORE = 10
 
 
 class Calibrator:
-    def __init__(self, bundle: Bundle, load: Callable[[], InspectedLLM], on_cpu: bool, budget: Budget) -> None:
+    def __init__(self, bundle: Bundle, load: Callable[[], Model], on_cpu: bool, budget: Budget) -> None:
         self._manifest, self._shape = bundle.manifest, bundle.manifest.shape
         self._load, self._on_cpu, self._budget = load, on_cpu, budget
         if "tokenizer.json" not in bundle.manifest.files:
@@ -44,7 +44,7 @@ class Calibrator:
         if reason := self._reason_not_to_prune():
             return dict.fromkeys(_LIMITS, Fit(Policy(), note=reason))
         fewest_passes = _FEWEST_ROUNDS * len(ROUND) * _PASSES_PER_PROBE
-        cases = probe_cases(self._model(fewest_passes), self._probe_tokens)
+        cases = probe_cases(self._model_if_affordable(fewest_passes), self._probe_tokens)
         fitting = list(islice(cases, len(ROUND)))
         pass_s = self._look(fitting, 0, fewest_passes)
 
@@ -75,8 +75,8 @@ class Calibrator:
         survey_probes = 3 * len(ROUND)
         mean_length = fmean(len(record.prompt) for record in records) / self._probe_tokens
         fewest_passes = survey_probes + FEWEST_RECORDS * _PASSES_PER_RECORD * mean_length
-        llm = self._model(fewest_passes)
-        self._look(list(islice(probe_cases(llm, self._probe_tokens), survey_probes)), 0, fewest_passes)
+        model = self._model_if_affordable(fewest_passes)
+        self._look(list(islice(probe_cases(model, self._probe_tokens), survey_probes)), 0, fewest_passes)
 
         cases: list[RecordCase] = []
         allowed_s = self._budget.left_s / _PASSES_PER_RECORD
@@ -84,7 +84,7 @@ class Calibrator:
             if allowed_s < 0 and len(cases) >= FEWEST_RECORDS:
                 break
             self._budget.step("Dense answers", len(cases), len(records))
-            cases.append(RecordCase(llm, record))
+            cases.append(RecordCase(model, record))
             allowed_s -= cases[-1].dense.total_s
 
         if (score := fmean(case.dense.score for case in cases)) < _LEAST_DENSE_SCORE:
@@ -109,13 +109,13 @@ class Calibrator:
             return f"a context of {self._shape.max_context} tokens is too short for pruning to pay, so it stays dense"
         return None
 
-    def _model(self, passes: float) -> InspectedLLM:
+    def _model_if_affordable(self, passes: float) -> Model:
         if self._on_cpu:
             self._budget.require(passes * cpu_prefill_seconds(self._manifest, self._probe_tokens))
-        return self._llm
+        return self._model
 
     @cached_property
-    def _llm(self) -> InspectedLLM:
+    def _model(self) -> Model:
         return self._load()
 
     def _look(self, cases: Sequence[ProbeCase], start: int, passes_to_come: float) -> float:
@@ -123,9 +123,9 @@ class Calibrator:
         times = []
         for index, case in enumerate(cases[start:], start):
             self._budget.step("Watching the dense model", index, len(cases))
-            with self._llm.watching(WINDOWS) as attention:
+            with self._model.engine.observed_by(recorder := AttentionRecorder()):
                 times.append(case.dense.total_s)
-            self._survey.add(case, attention)
+            self._survey.add(case, recorder.attention)
             if len(times) > 1:  # The first pass is a warm-up.
                 self._budget.require((passes_to_come - len(times)) * min(times))
         return fmean(times[1:])

@@ -9,11 +9,11 @@ from time import perf_counter
 
 import numpy as np
 
-from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.inspection import InspectedLLM, Logits
-from lazyllm_runtime.policy import Policy
-from lazyllm_runtime.prompts import PromptTooLongError
-from lazyllm_runtime.text_stream import token_texts
+from lazyllm_runtime.engine.request import Logits
+from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_runtime.text.detokeniser import token_texts
 from lazyllm_tools.calibration import probes
 from lazyllm_tools.evaluation.metrics import opening_line, rouge_l
 from lazyllm_tools.evaluation.records import Record
@@ -54,9 +54,9 @@ class ProbeCase(Case):
     A probe with no one answer is scored by the mean chance of the dense model's own tokens.
     """
 
-    def __init__(self, llm: InspectedLLM, probe: probes.Probe, prompt: list[int], reply: list[int]) -> None:
+    def __init__(self, model: Model, probe: probes.Probe, prompt: list[int], reply: list[int]) -> None:
         self.kind, self.prompt, self.probe = probe.kind, prompt, probe
-        self._llm, self._reply = llm, reply
+        self._model, self._reply = model, reply
         self._counted = slice(None)
 
     @cached_property
@@ -68,24 +68,30 @@ class ProbeCase(Case):
         """Unless the answer comes at once, the dense model leads up to it in its own words, which are then forced."""
         if self.probe.answers_at_once:
             return self.measure(Policy())
-        started, times, chances = perf_counter(), [], []
-        for logits in self._llm.logits_along(self.prompt, self._reply, Policy(), ANSWER_TOKENS):
-            self._reply.append(int(logits.argmax()))
+        started, times, chances, span = perf_counter(), [], [], None
+
+        def greedy(logits: Logits) -> int | None:
+            nonlocal span
+            self._reply.append(token := int(logits.argmax()))
             times.append(perf_counter() - started)
-            chances.append(_chance(logits, self._reply[-1]))
-            if span := self._find(self.probe.answer, self._reply):
-                self._counted = span
-            if span or self._reply[-1] in self._llm.manifest.end_token_ids:
-                break
+            chances.append(_chance(logits, token))
+            span = self._find(self.probe.answer, self._reply)
+            return None if span or token in self._model.end_token_ids else token
+
+        self._model.follow(self.prompt, Policy(), ANSWER_TOKENS, greedy)
+        self._counted = span or self._counted
         missed = self.probe.answer is not None and not span
         return Measure(0.0 if missed else self._score(chances), times[0], times[-1])
 
     def measure(self, policy: Policy) -> Measure:
-        started, times, chances = perf_counter(), [], []
-        steps = self._llm.logits_along(self.prompt, self._reply, policy, len(self._reply))
-        for token, logits in zip(self._reply, steps, strict=True):
+        started, times, chances, reply = perf_counter(), [], [], iter(self._reply)
+
+        def forced(logits: Logits) -> int:
             times.append(perf_counter() - started)
-            chances.append(_chance(logits, token))
+            chances.append(_chance(logits, token := next(reply)))
+            return token
+
+        self._model.follow(self.prompt, policy, len(self._reply), forced)
         return Measure(self._score(chances), times[0], times[-1])
 
     @property
@@ -97,7 +103,7 @@ class ProbeCase(Case):
         return 100 * float(np.mean(chances) if self.probe.answer is None else np.prod(chances[self._counted]))
 
     def _find(self, text: str | None, token_ids: list[int]) -> slice | None:
-        pieces = token_texts(self._llm.encoder.tokenizer, token_ids)
+        pieces = token_texts(self._model.encoder.tokenizer, token_ids)
         start, ends = "".join(pieces).find(text) if text else -1, np.cumsum([len(piece) for piece in pieces])
         if not text or start < 0:
             return None
@@ -107,13 +113,13 @@ class ProbeCase(Case):
 class RecordCase(Case):
     """Scored by the task's metric, or with no answers by likeness to the dense model's output, which runs first."""
 
-    def __init__(self, llm: InspectedLLM, record: Record) -> None:
+    def __init__(self, model: Model, record: Record) -> None:
         self.kind, self.prompt = record.dataset, record.prompt.tolist()
-        self._llm, self._record = llm, record
+        self._model, self._record = model, record
         self._dense_text = ""
 
     def measure(self, policy: Policy) -> Measure:
-        completion = self._llm.generate(self.prompt, self._record.task.max_new_tokens, policy)
+        completion = self._model.complete(self._model.generation(self.prompt, self._record.task.max_new_tokens, policy))
         text, record = completion.text, self._record
         if record.task.first_line_only or record.task.metric == "first_line":
             text = opening_line(text)
@@ -124,23 +130,23 @@ class RecordCase(Case):
         return Measure(score, completion.stats.ttft_s, completion.stats.total_s)
 
 
-def probe_cases(llm: InspectedLLM, tokens: int) -> Iterator[ProbeCase]:
+def probe_cases(model: Model, tokens: int) -> Iterator[ProbeCase]:
     """Round after round, always the same ones, each as near to `tokens` long as fits."""
     for seed, make in zip(count(), cycle(ROUND)):
         size = 5 * tokens
-        while not (case := _case_within(llm, make(random.Random(seed), size), tokens)):
+        while not (case := _case_within(model, make(random.Random(seed), size), tokens)):
             size = size * 19 // 20
             if not size:
                 raise LazyLLMError(f"no probe fits in {tokens} tokens with this tokenizer and chat template")
         yield case
 
 
-def _case_within(llm: InspectedLLM, probe: probes.Probe, tokens: int) -> ProbeCase | None:
-    encode = llm.encoder.encode
+def _case_within(model: Model, probe: probes.Probe, tokens: int) -> ProbeCase | None:
+    encode = model.encoder.encode
     try:
         if probe.reply_start is None:
             prompt = encode(probe.text)
-        elif llm.encoder.has_chat_template:
+        elif model.encoder.has_chat_template:
             prompt = encode([{"role": "user", "content": probe.text}], probe.reply_start)
         else:
             prompt = encode(f"{probe.text}\nAnswer:")
@@ -148,7 +154,7 @@ def _case_within(llm: InspectedLLM, probe: probes.Probe, tokens: int) -> ProbeCa
         reply = encode(f"{probe.text}{probe.answer}")[len(prompt) :] if probe.answers_at_once else []
     except PromptTooLongError:
         return None
-    return ProbeCase(llm, probe, prompt, reply) if len(prompt) <= tokens else None
+    return ProbeCase(model, probe, prompt, reply) if len(prompt) <= tokens else None
 
 
 def _chance(logits: Logits, token: int) -> float:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from lazyllm_plugins.operations import MAX_WINDOW
-from lazyllm_runtime.bundle import ModelShape
-from lazyllm_runtime.policy import Cut, Policy, Scorer
+from lazyllm_runtime.bundle.manifest import ModelShape
+from lazyllm_runtime.pruning.policy import Cut, Policy, Scorer
 from lazyllm_tools.calibration.survey import Survey
 
 SHORTEST_PRUNED_PROMPT = 768

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
-from lazyllm_runtime.policy import Policy
+from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_tools.calibration.budget import Budget
 from lazyllm_tools.calibration.cases import Case, Measure
 from lazyllm_tools.evaluation.summary import paired_interval

@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 
-from lazyllm_runtime.bundle import MANIFEST_NAME, Bundle, StoredPolicy
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.manifest import MANIFEST_NAME, StoredPolicy
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.policy import policy_to_json
-from lazyllm_runtime.text_files import replace_text
+from lazyllm_runtime.pruning.policy import policy_to_json
+from lazyllm_runtime.text.files import replace_text
 from lazyllm_tools.calibration.search import Fit
 
 

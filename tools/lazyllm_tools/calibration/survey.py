@@ -6,8 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_plugins.operations import MAX_WINDOW
-from lazyllm_runtime.inspection import Attention
-from lazyllm_runtime.scoring import spread
+from lazyllm_runtime.cache.slot_index import AttentionMetadata
+from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.sequence import Sequence
+from lazyllm_runtime.pruning.attention_view import AttentionView
+from lazyllm_runtime.pruning.scores import spread
 from lazyllm_tools.calibration.cases import ProbeCase
 
 WINDOWS = 1, MAX_WINDOW
@@ -17,6 +20,26 @@ _BODY = slice(16, -48)
 _LEAST_LIFT = 1.3
 _MOST_LAYERS = 4
 _HEADS_PER_LAYER = 3
+
+
+Attention = dict[int, dict[int, NDArray[np.float32]]]
+"""Window, then layer: [heads, prompt tokens]."""
+
+
+class AttentionRecorder(Observer):
+    """Every layer's attention in a dense prefill."""
+
+    every_layer = True
+
+    def __init__(self) -> None:
+        self.attention: Attention = {window: {} for window in WINDOWS}
+
+    def computed(
+        self, sequence: Sequence, layers: range, metadata: AttentionMetadata, attention: AttentionView
+    ) -> None:
+        if metadata.tokens[-1] == sequence.plan.prompt_tokens - 1:
+            for window, by_layer in self.attention.items():
+                by_layer[attention.layer] = attention.on_host(window)
 
 
 @dataclass

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lazyllm_runtime import LLM, Completion, Cut, LazyLLMError, Policy
-from lazyllm_runtime.bundle import Manifest
+from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import require_share
-from lazyllm_runtime.policy_names import DENSE, PAPER, resolve_policy
+from lazyllm_runtime.pruning.policy_names import DENSE, PAPER, resolve_policy
 from lazyllm_tools.evaluation import superposed
 from lazyllm_tools.evaluation.records import Record
 from lazyllm_tools.evaluation.superposed import LatestCache, Superposed

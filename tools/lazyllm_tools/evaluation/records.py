@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.cache_index import Indices
-from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.prompts import PromptEncoder, PromptTooLongError
-from lazyllm_runtime.text_files import read_json_lines
+from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
+from lazyllm_runtime.text.files import read_json_lines
+from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_tools.evaluation.metrics import METRICS, opening_line
 from lazyllm_tools.evaluation.tasks import TASKS_NAME, Task, load_tasks
 

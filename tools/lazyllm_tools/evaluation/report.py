@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lazyllm_runtime.policy import policy_to_json
-from lazyllm_runtime.policy_names import DENSE
-from lazyllm_runtime.text_files import replace_text
+from lazyllm_runtime.pruning.policy import policy_to_json
+from lazyllm_runtime.pruning.policy_names import DENSE
+from lazyllm_runtime.text.files import replace_text
 from lazyllm_tools.command_line import require_report_path, shortened
 from lazyllm_tools.evaluation.contenders import Contender
 from lazyllm_tools.evaluation.journal import Outcomes

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from lazyllm_runtime.policy_names import DENSE
+from lazyllm_runtime.pruning.policy_names import DENSE
 from lazyllm_tools.evaluation.journal import Outcomes
 from lazyllm_tools.evaluation.records import Data, Record
 from lazyllm_tools.evaluation.superposed import holds_answer

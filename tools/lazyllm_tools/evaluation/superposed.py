@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lazyllm_runtime import LLM, Answer, LazyLLMError
-from lazyllm_runtime.superposition import MATCH, SALIENCIES
+from lazyllm_runtime.rag.superposition import MATCH, SALIENCIES
 from lazyllm_tools.document_files import paragraphs
 from lazyllm_tools.evaluation.records import Record
 

@@ -1,0 +1,63 @@
+"""Make a traced graph multiply by block-wise integer weights."""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from lazyllm_export.tracing import Traced
+from lazyllm_runtime.bundle.quantisation import BLOCK, CODES, SCALES, part_shapes
+
+_INT8_ACTIVATIONS = 4
+"""MatMulNBits's `accuracy_level`. At any other, a CPU multiplies in floating point and gains no speed."""
+
+
+def quantise_matmuls(traced: Traced, bits: int, target: str) -> tuple[list[str], list[str]]:
+    """Returns the parameters that became parts, named `parameter.part`, and the matrices that could not."""
+    quantised, kept = [], []
+    for name, weight in list(traced.weights.items()):
+        shape = weight.shape.numpy() if weight.shape else ()
+        if len(shape) < 2:
+            continue
+        products = _products_with(weight)
+        if not products or len(shape) > 2 or shape[1] % BLOCK:
+            kept.append(name)
+            continue
+        parts = {
+            part: ir.val(f"{name}.{part}", weight.dtype if part == SCALES else ir.DataType.UINT8, part_shape)
+            for part, part_shape in part_shapes(shape, bits, symmetric=target == "tensorrt").items()
+        }
+        if target == "tensorrt":
+            _dequantise_first(weight, parts, bits)
+        else:
+            for product in products:
+                _multiply_in_integers(product, parts, shape, bits)
+        del traced.weights[name]
+        traced.weights.update({f"{name}.{part}": value for part, value in parts.items()})
+        quantised.append(name)
+    RemoveUnusedNodesPass()(traced.model)
+    return quantised, kept
+
+
+def _products_with(weight: ir.Value) -> list[ir.Node]:
+    """The nodes `rows @ weight.T`, if the weight has no other use."""
+    transposes = weight.consumers()
+    if any(node.op_type != "Transpose" for node in transposes):
+        return []
+    uses = [use for node in transposes for use in node.outputs[0].uses()]
+    return [node for node, _ in uses] if all((node.op_type, place) == ("MatMul", 1) for node, place in uses) else []
+
+
+def _multiply_in_integers(product: ir.Node, parts: dict[str, ir.Value], shape: tuple[int, ...], bits: int) -> None:
+    settings = {"N": shape[0], "K": shape[1], "bits": bits, "block_size": BLOCK, "accuracy_level": _INT8_ACTIVATIONS}
+    node = ir.node("MatMulNBits", [product.inputs[0], *parts.values()], settings, domain="com.microsoft")
+    assert product.graph is not None
+    ir.convenience.replace_nodes_and_values(product.graph, product, [product], [node], product.outputs, node.outputs)
+
+
+def _dequantise_first(weight: ir.Value, parts: dict[str, ir.Value], bits: int) -> None:
+    """TensorRT fuses this into the product, so the weight stays small in the engine."""
+    parts[CODES].shape, parts[CODES].dtype = weight.shape, ir.DataType[f"INT{bits}"]
+    node = ir.node("DequantizeLinear", list(parts.values()), {"axis": 1, "block_size": BLOCK})
+    graph = weight.consumers()[0].graph
+    assert graph is not None
+    graph.insert_before(graph[0], node)
+    weight.replace_all_uses_with(node.outputs[0])

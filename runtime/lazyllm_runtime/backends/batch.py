@@ -1,0 +1,52 @@
+"""What one call of a back end computes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.cache.aux_cache import AuxCache
+from lazyllm_runtime.cache.kv_cache import KVCache
+from lazyllm_runtime.cache.slot_index import AttentionMetadata
+
+
+@dataclass(frozen=True)
+class States:
+    """Hidden states in one sequence's Aux Cache."""
+
+    aux_cache: AuxCache
+    rows: Indices
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence's part of a batch."""
+
+    states: States
+    kv_cache: KVCache
+    metadata: AttentionMetadata
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+
+class ForwardBatch:
+    """The rows of several sequences, one after another. Only attention treats the sequences apart."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        self.rows = row_slices(segments)
+        """By segment."""
+        self.positions = np.concatenate([segment.metadata.positions for segment in segments])
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+
+def row_slices(parts: Sequence[States] | Sequence[Segment]) -> list[slice]:
+    return [slice(*edges) for edges in pairwise(accumulate(map(len, parts), initial=0))]

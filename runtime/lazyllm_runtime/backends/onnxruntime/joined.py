@@ -1,0 +1,131 @@
+"""The default back end on the CPU: one ONNX Runtime session runs any layers, or the head, for a batch of sequences."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazyllm_runtime.backends.base import Backend, Graph, Tuning
+from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States
+from lazyllm_runtime.backends.memory import Array, Memory
+from lazyllm_runtime.backends.onnxruntime.batched_attention import attention_feeds
+from lazyllm_runtime.backends.onnxruntime.joined_graph import CACHES, gate_name, input_name, join, output_name
+from lazyllm_runtime.backends.onnxruntime.lanes import MOST_PADDED_ROWS, LaneCache, Lanes
+from lazyllm_runtime.backends.onnxruntime.sessions import (
+    CPU_PROVIDER,
+    BoundSession,
+    open_model,
+    open_session,
+    prepare_cpu,
+    read_graph,
+)
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.manifest import DTYPES, layer_name
+from lazyllm_runtime.cache.kv_cache import KVCache
+
+
+class JoinedBackend(Backend):
+    """The states between two layers are not those of the checkpoint's own: see joined_graph.py."""
+
+    batches = True
+
+    def __init__(self, bundle: Bundle, threads: int | None, trace_prefix: Path | None = None) -> None:
+        """With `trace_prefix`, ONNX Runtime records the time of every kernel in `session`."""
+        prepare_cpu(bundle)
+        self._bundle, self._threads, manifest = bundle, threads, bundle.manifest
+        layers = range(manifest.shape.layers)
+        try:
+            model = join(
+                [read_graph(bundle, layer_name(index)) for index in layers], read_graph(bundle, "head"), manifest
+            )
+        except (LookupError, ValueError) as error:
+            raise bundle.damaged(f"its graphs are not those of a model ({error!r})") from error
+        self.session = open_model(bundle, model, "the layers", threads, CPU_PROVIDER, trace_prefix)
+        super().__init__(manifest, Memory(), Tuning())
+        self._bound, self._lanes = BoundSession(self.session, "the layers"), Lanes(manifest)
+        self._windows = {kind.sliding_window for kind in manifest.attention}
+        self._head_gate = 2 * len(layers)
+        self._runs = np.zeros(self._head_gate + 1, np.bool_)
+        for gate in range(len(self._runs)):
+            self._bound.bind([gate_name(gate)], self._runs[gate : gate + 1])
+        self._hidden_names = [output_name(gate, "hidden") for gate in range(self._head_gate)]
+        self._query_names = ["queries", *(output_name(2 * layer, "queries") for layer in layers)]
+        self._logit_names = ["logits", output_name(self._head_gate, "logits")]
+        self._cache_names = [
+            [[input_name(layer, name), output_name(2 * layer, name)] for name in CACHES] for layer in layers
+        ]
+        # The gates that a call skips need their inputs and outputs too.
+        self._bound.bind(self._logit_names, np.zeros(manifest.shape.vocab_size, np.float32))
+        for layer in layers:
+            self._bind_caches(layer, self._lanes.pair(layer, range(1)))
+        self._bound_rows = 0
+
+    def new_kv_cache(self) -> KVCache:
+        return LaneCache(self.memory, self._lanes)
+
+    def can_batch(self, segments: Sequence[Segment]) -> bool:
+        height, lanes = max(map(len, segments)), _lanes_of(segments)
+        filled = max(len(segment.metadata.key_positions) for segment in segments)
+        mask_size = (max(lanes) - min(lanes) + 1) * height * filled
+        return (
+            super().can_batch(segments)
+            and height <= MOST_PADDED_ROWS
+            and (height == 1 or mask_size <= self.tuning.mask_size)
+        )
+
+    def _open(self, name: str) -> Graph:
+        threads = self._threads if name.startswith("queries_") else 1  # The other graphs are small.
+        return BoundSession(open_session(self._bundle, name, threads, CPU_PROVIDER), name)
+
+    def _forward(self, layers: range, batch: ForwardBatch) -> Array:
+        return self._run_to_attention(2 * layers.start - 1, layers, batch)
+
+    def _compute_queries(self, layer: int, positions: NDArray[np.float32]) -> None:
+        self._run(2 * layer - 1, 2 * layer - 1, positions)  # The MLP that the layer before left undone.
+        super()._compute_queries(layer, positions)
+
+    def _forward_after_queries(self, layer: int, batch: ForwardBatch) -> Array:
+        return self._run_to_attention(2 * layer, range(layer, layer + 1), batch)
+
+    def _gather(self, states: States, into: Array) -> None:
+        states.aux_cache.states.take(states.rows, 0, into, "clip")  # In any other mode, numpy copies twice.
+
+    def _scatter(self, hidden: Array, states: States) -> None:
+        states.aux_cache.states[states.rows] = hidden
+
+    def _head(self, count: int, logits: Array) -> None:
+        self._bound.bind(self._logit_names, logits)
+        self._run(self._head_gate - 1, self._head_gate, np.zeros(count, np.float32))
+
+    def _run_to_attention(self, first_gate: int, layers: range, batch: ForwardBatch) -> Array:
+        if len(batch.segments) == 1:
+            lanes, pairs = [0], [batch.segments[0].kv_cache.pair(layer) for layer in layers]
+        else:
+            lanes = _lanes_of(batch.segments)
+            span = range(min(lanes), max(lanes) + 1)
+            lanes, pairs = [lane - span.start for lane in lanes], [self._lanes.pair(layer, span) for layer in layers]
+        for layer, pair in zip(layers, pairs, strict=True):
+            self._bind_caches(layer, pair)
+        feeds = attention_feeds(batch, lanes, self._windows, DTYPES[self.manifest.dtype])
+        self._run(first_gate, 2 * layers[-1], batch.positions, **feeds)
+        return self._states[: len(batch)]
+
+    def _bind_caches(self, layer: int, pair: tuple[Array, Array]) -> None:
+        for names, array in zip(self._cache_names[layer], pair, strict=True):
+            self._bound.bind(names, array)
+
+    def _run(self, first_gate: int, last_gate: int, positions: NDArray[np.float32], **feeds: Array) -> None:
+        """On the first rows of `_states`, in place."""
+        self._runs[:] = False
+        self._runs[max(0, first_gate) : last_gate + 1] = True
+        if (count := len(positions)) != self._bound_rows:
+            self._bound.bind(self._hidden_names, self._states[None, :count])
+            self._bound.bind(self._query_names, self._queries[:count])
+            self._bound.bind(["rows"], self._every_row[:count])
+            self._bound_rows = count
+        self._bound(states=self._states, positions=positions, **feeds)
+
+
+def _lanes_of(segments: Sequence[Segment]) -> list[int]:
+    return [segment.kv_cache.lane for segment in segments if isinstance(segment.kv_cache, LaneCache)]

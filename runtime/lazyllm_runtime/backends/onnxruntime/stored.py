@@ -1,0 +1,17 @@
+"""ONNX Runtime on the CPU with a session for each graph, for lazyllm-diff and for bundles that target TensorRT."""
+
+from lazyllm_runtime.backends.base import Graph, Tuning
+from lazyllm_runtime.backends.memory import Memory
+from lazyllm_runtime.backends.onnxruntime.sessions import CPU_PROVIDER, BoundSession, open_session, prepare_cpu
+from lazyllm_runtime.backends.stepwise import StoredGraphsBackend
+from lazyllm_runtime.bundle import Bundle
+
+
+class OnnxRuntimeBackend(StoredGraphsBackend):
+    def __init__(self, bundle: Bundle, threads: int | None) -> None:
+        prepare_cpu(bundle)
+        self._bundle, self._threads = bundle, threads
+        super().__init__(bundle.manifest, Memory(), Tuning())
+
+    def _open(self, name: str) -> Graph:
+        return BoundSession(open_session(self._bundle, name, self._threads, CPU_PROVIDER), name)

@@ -1,0 +1,111 @@
+"""Buffers on a torch device. Every GPU back end uses torch for memory, its stream and CUDA graphs."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lazyllm_runtime.backends.memory import Array, Memory
+from lazyllm_runtime.errors import LazyLLMError
+
+_KV_SHARE = 0.8
+"""Of the free memory. The rest is for activations and for caches that are being copied as they grow."""
+
+
+def require_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise LazyLLMError(f"there is no device named {name!r}; use 'cpu', 'cuda' or 'cuda:N'") from None
+    if device.type == "cpu":
+        return device
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != device.type:
+        raise LazyLLMError(
+            f"the device {name!r} is needed, but torch {torch.__version__} finds no such GPU; check the driver "
+            "(nvidia-smi) and that torch is a build for it, or ask for the CPU with --device cpu"
+        )
+    if (device.index or 0) >= (count := torch.accelerator.device_count()):
+        raise LazyLLMError(f"there is no device {name!r}; this machine's are numbered 0 to {count - 1}")
+    return torch.device(device.type, torch.accelerator.current_device_index() if device.index is None else device.index)
+
+
+class TorchMemory(Memory):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # Not the default stream: it cannot be captured, and TensorRT adds synchronisations on it.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.stream_handle: int = self._stream.cuda_stream if self._stream else 0
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def upload(self, buffer: Array, values: Array) -> Array:
+        source = torch.as_tensor(values)
+        if self._stream and source.is_cpu and len(values):
+            source = source.pin_memory()  # torch keeps pinned memory until the copy is done.
+        return buffer[: len(values)].copy_(source, non_blocking=self._stream is not None)
+
+    def download(self, array: Array) -> NDArray[Any]:
+        host = array.to("cpu", copy=True)
+        values: NDArray[Any] = (host.float() if host.dtype == torch.bfloat16 else host).numpy()
+        return values
+
+    def extremes(self, array: Array, axis: int) -> NDArray[np.float64]:
+        return self.download(torch.stack(array.aminmax(dim=axis))).astype(np.float64)
+
+    def default_kv_budget(self) -> int:
+        if self.device.type != "cuda":
+            return super().default_kv_budget()
+        return int(_KV_SHARE * torch.cuda.mem_get_info(self.device)[0])
+
+    def address(self, array: Array) -> int:
+        # data_ptr() is null for an empty slice, which TensorRT refuses.
+        return int(array.untyped_storage().data_ptr() + array.storage_offset() * array.element_size())
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        device = torch.cuda.device(self.device) if self._stream else nullcontext()
+        try:
+            with torch.no_grad(), device, torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error).partition(" Including")[0].partition(" Of the")[0]) from None
+
+
+def capture_cuda_graph(run: Callable[[], None], pool_owner: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
+    """Record, without executing it, what `run` enqueues on the current stream."""
+    graph = torch.cuda.CUDAGraph()
+    # thread_local lets the other threads of a service go on using CUDA.
+    graph.capture_begin(pool_owner.pool() if pool_owner else None, capture_error_mode="thread_local")
+    try:
+        run()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+class Replays:
+    """At most one CUDA graph for any layer: TensorRT forbids changing a context whose capture is still in use."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[tuple[range, Hashable], torch.cuda.CUDAGraph] = {}
+        self._latest: dict[range, Hashable] = {}
+        # All graphs share the first one's memory pool, because torch does not reuse the pool of a graph that has gone.
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
+        if (layers, shapes) in self._graphs:
+            self._graphs[layers, shapes].replay()
+            return
+        if any(set(recorded) & set(layers) for recorded, _ in self._graphs):
+            self._graphs.clear()  # All go together: freeing one frees the cuBLAS workspace that the others use.
+        run()  # This does the step's work, and the set-up for new shapes that must not be captured.
+        # Sequences that take turns have different addresses, and a capture for each call would never be replayed.
+        if self._latest.get(layers) == shapes:
+            self._graphs[layers, shapes] = graph = capture_cuda_graph(run, self._pool_owner)
+            self._pool_owner = self._pool_owner or graph
+        self._latest[layers] = shapes

@@ -1,0 +1,190 @@
+"""The manifest that describes a bundle. See docs/formats.md."""
+
+import json
+import math
+import reprlib
+from collections.abc import Sequence
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
+from pathlib import PureWindowsPath
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+import ml_dtypes
+import numpy as np
+
+FORMAT_NAME = "lazyllm-trt bundle"
+FORMAT_VERSION = 2
+MANIFEST_NAME = "manifest.json"
+HEAD_ROWS = 64
+TARGETS = ("onnxruntime", "tensorrt")
+TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
+QUANTISED_BITS = {"int8": 8, "int4": 4}
+DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    max_context: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    scale: float
+    softcap: float
+    """0 for none, like the next."""
+    sliding_window: int
+    """How many positions a token sees, its own included."""
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    name: str
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class EngineBuild:
+    package: str
+    version: str
+    gpu: str | None
+    """None for TensorRT-RTX, whose engines are finished on the GPU that loads them."""
+    chunk_rows: int
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    bits: int
+    kept: list[str]
+    """The matrices whose shape or use kept them in floating point. Layer 0 stands for all."""
+
+
+@dataclass(frozen=True)
+class StoredPolicy:
+    policy: dict[str, Any]
+    """As in a policy file."""
+    measured: dict[str, Any]
+    """What calibration reported. Nothing reads it back."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    source: str
+    revision: str | None
+    """The commit of `source` on the Hub. None if `source` is the name of a local folder."""
+    target: str
+    dtype: str
+    shape: ModelShape
+    attention_scale: float
+    engines: EngineBuild | None
+    end_token_ids: list[int]
+    special_tokens: dict[str, str]
+    files: dict[str, StoredFile]
+    """By role, such as "layer_00.onnx". The name on disk differs where that one was taken."""
+    policies: dict[str, StoredPolicy] = field(default_factory=dict)
+    """By name. Empty, or absent from the file, until the bundle is calibrated."""
+    quantisation: Quantisation | None = None
+    attention: list[Attention] = field(default_factory=list)
+    """By layer. Version 1 has only `attention_scale`, from which the reader fills this in."""
+    head_rows: int = field(default_factory=lambda: 1)
+    """The most rows whose logits the head gives in one call."""
+
+    @property
+    def precision(self) -> str:
+        """Of the weights."""
+        return f"int{self.quantisation.bits}" if self.quantisation else self.dtype
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT_NAME, **asdict(self)}, indent=1) + "\n"
+
+
+def layer_name(index: int) -> str:
+    return f"layer_{index:02d}"
+
+
+def queries_name(index: int) -> str:
+    """The start of a layer, up to its queries."""
+    return f"queries_{index:02d}"
+
+
+def weights_role(graph: str) -> str:
+    """The embedding and the head share a file, so that tied weights are stored once."""
+    return f"{'outer' if graph in ('embedding', 'head') else graph}.safetensors"
+
+
+def importance_names(attention: Sequence[Attention]) -> dict[Attention, str]:
+    """Each kind of attention has a graph that scores it."""
+    return {
+        kind: f"importance_{place}" if place else "importance" for place, kind in enumerate(dict.fromkeys(attention))
+    }
+
+
+def graph_names(attention: Sequence[Attention]) -> list[str]:
+    layers = [name(index) for name in (layer_name, queries_name) for index in range(len(attention))]
+    return ["embedding", "head", *importance_names(attention).values(), "top_k", "merge", *layers]
+
+
+def manifest_from_json(content: Any) -> Manifest:
+    """Raises a ValueError that names the field."""
+    manifest: Manifest = _typed(content, Manifest, MANIFEST_NAME)
+    _check_values(manifest)
+    plain = [Attention(manifest.attention_scale, 0.0, 0)] * manifest.shape.layers
+    return replace(manifest, attention=manifest.attention or plain)
+
+
+def _typed(value: Any, kind: Any, name: str) -> Any:
+    """Turn parsed JSON into the annotated type `kind`."""
+    if kind is Any:
+        return value
+    if get_origin(kind) is UnionType:  # X | None
+        return None if value is None else _typed(value, get_args(kind)[0], name)
+    container = dict if is_dataclass(kind) else get_origin(kind) or kind
+    if type(value) is not container:
+        raise ValueError(f"{name} is {'missing' if value is None else reprlib.repr(value)}")
+    if isinstance(kind, type) and is_dataclass(kind):
+        wanted = [each for each in fields(kind) if each.name in value or each.default_factory is MISSING]
+        return kind(**{each.name: _typed(value.get(each.name), each.type, each.name) for each in wanted})
+    if container is dict:
+        return {key: _typed(item, get_args(kind)[1], f"{name}[{key!r}]") for key, item in value.items()}
+    if container is list:
+        return [_typed(item, get_args(kind)[0], f"an item of {name}") for item in value]
+    return value
+
+
+def _check_values(manifest: Manifest) -> None:
+    for name, known in ("format_version", range(1, FORMAT_VERSION + 1)), ("target", TARGETS), ("dtype", DTYPES):
+        if getattr(manifest, name) not in known:
+            raise ValueError(f"{name} is {reprlib.repr(getattr(manifest, name))}")
+    for name, size in asdict(manifest.shape).items():
+        if not 0 < size <= 2**24:  # Positions are float32, which counts exactly up to here.
+            raise ValueError(f"{name} is {size}")
+    if not 0 < manifest.head_rows <= HEAD_ROWS:
+        raise ValueError(f"head_rows is {manifest.head_rows}")
+    if manifest.quantisation and manifest.precision not in QUANTISED_BITS:
+        raise ValueError(f"bits is {manifest.quantisation.bits}")
+    # The package is imported by this name.
+    if manifest.engines and (manifest.engines.package not in TENSORRT_PACKAGES or manifest.engines.chunk_rows < 1):
+        raise ValueError(f"engines is {manifest.engines}")
+    listed_layers = {role.partition(".")[0] for role in manifest.files if role.startswith("layer_")}
+    if len(listed_layers) != manifest.shape.layers:
+        raise ValueError(f"layers is {manifest.shape.layers}, but {len(listed_layers)} are listed")
+    if len(manifest.attention) != manifest.shape.layers and (manifest.attention or manifest.format_version > 1):
+        raise ValueError(f"layers is {manifest.shape.layers}, but attention describes {len(manifest.attention)}")
+    for each in manifest.attention:
+        if not (0 < each.scale < math.inf and 0 <= each.softcap < math.inf and 0 <= each.sliding_window <= 2**24):
+            raise ValueError(f"attention includes {each}")
+    for stored in manifest.files.values():
+        # Windows's rules are the stricter: both slashes and a drive letter lead elsewhere.
+        if stored.name in ("", "..") or "\0" in stored.name or PureWindowsPath(stored.name).name != stored.name:
+            raise ValueError(f"{MANIFEST_NAME} names {stored.name!r}, which is outside the folder")

@@ -1,0 +1,36 @@
+"""A bundle's settings and weights, as transformers and torch take them."""
+
+from collections.abc import Iterator
+
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig
+
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.quantisation import CODES, SCALES, ZERO_POINTS, dequantise
+from lazyllm_runtime.text.files import read_json
+
+
+def stored_config(bundle: Bundle) -> PreTrainedConfig:
+    bundle.verify_files("config.json")
+    path = bundle.path("config.json")
+    settings = read_json(path, str(path))
+    try:
+        config: PreTrainedConfig = AutoConfig.for_model(**settings)
+    except Exception as error:  # Another version of transformers may reject it, with any kind of error.
+        raise bundle.damaged(f"{path.name} does not load ({error})") from error
+    return config
+
+
+def stored_weights(bundle: Bundle) -> Iterator[tuple[str, Tensor]]:
+    """A quantised one is turned back into floating point."""
+    for role in bundle.manifest.files:
+        if role.endswith(".safetensors"):
+            quantised: dict[str, dict[str, Tensor]] = {}
+            for stored, tensor in load_file(bundle.path(role)).items():
+                name, _, part = stored.rpartition(".")
+                if bundle.manifest.quantisation and part in (CODES, SCALES, ZERO_POINTS):
+                    quantised.setdefault(name, {})[part] = tensor
+                else:
+                    yield stored, tensor
+            yield from ((name, dequantise(parts)) for name, parts in quantised.items())

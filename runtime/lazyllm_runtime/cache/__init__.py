@@ -1,0 +1,1 @@
+"""The KV pool, the Aux Cache and the prefix cache."""

@@ -1,0 +1,74 @@
+"""One sequence's keys and values."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from lazyllm_runtime.backends.memory import Array, Memory
+from lazyllm_runtime.bundle.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class CachedPrefix:
+    """Consecutive prompt tokens that have passed the first stage, kept outside any sequence."""
+
+    keys_and_values: Array
+    """[layers, 2, kv_heads, tokens, head_size], on the device or the host."""
+    states: Array | None = None
+    """[tokens, hidden] None if no layer follows."""
+
+    def __len__(self) -> int:
+        return int(self.keys_and_values.shape[3])
+
+    def first(self, count: int) -> "CachedPrefix":
+        return CachedPrefix(self.keys_and_values[:, :, :, :count], None if self.states is None else self.states[:count])
+
+
+class KVCache(ABC):
+    """Each layer has its own length, so a pruned layer's cache is small."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    @abstractmethod
+    def pair(self, layer: int) -> tuple[Array, Array]:
+        """Keys and values, each [1, kv_heads, capacity, head_size]. Ask again after any cache has grown."""
+
+    @abstractmethod
+    def grow(self, layers: range, slots: int) -> None:
+        """Make room for `slots` in each of the layers, and keep what they hold."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def read(self, layers: range, slots: range, into: Array) -> None:
+        """into [layers, 2, kv_heads, slots, head_size]"""
+        for layer, pair in zip(layers, into, strict=True):
+            pair[0], pair[1] = (cache[0, :, slots.start : slots.stop] for cache in self.pair(layer))
+
+    def write(self, layers: range, first_slot: int, keys_and_values: Array) -> None:
+        for layer, pair in zip(layers, keys_and_values, strict=True):
+            for cache, part in zip(self.pair(layer), pair, strict=True):
+                self._memory.upload(cache[0, :, first_slot : first_slot + part.shape[1]], part)
+
+
+class ArrayCache(KVCache):
+    """In arrays of its own, which grow by being copied."""
+
+    def __init__(self, memory: Memory, manifest: Manifest) -> None:
+        super().__init__(memory)
+        self._shape, self._dtype = manifest.shape, manifest.dtype
+        self._pairs: dict[int, tuple[Array, Array]] = {}
+
+    def pair(self, layer: int) -> tuple[Array, Array]:
+        return self._pairs[layer]
+
+    def grow(self, layers: range, slots: int) -> None:
+        shape = 1, self._shape.kv_heads, slots, self._shape.head_size
+        for layer in layers:
+            grown = self._memory.zeros(shape, self._dtype), self._memory.zeros(shape, self._dtype)
+            for old, new in zip(self._pairs.get(layer, ()), grown, strict=False):
+                new[:, :, : old.shape[2]] = old
+            self._pairs[layer] = grown
+
+    def release(self) -> None:
+        self._pairs.clear()

@@ -1,0 +1,107 @@
+"""The budget that all sequences' caches share."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lazyllm_runtime.backends.base import Backend
+from lazyllm_runtime.bundle.manifest import DTYPES
+from lazyllm_runtime.cache.aux_cache import AuxCache, aux_rows
+from lazyllm_runtime.cache.kv_cache import KVCache
+from lazyllm_runtime.errors import PromptTooLongError
+from lazyllm_runtime.pruning.plan import Plan
+
+MEGABYTE = 2**20
+
+
+@dataclass(eq=False)
+class Allocation:
+    """What one sequence holds."""
+
+    plan: Plan
+    kv_cache: KVCache
+    aux_cache: AuxCache
+    slots: list[int]
+    """By stage."""
+    bytes: int = 0
+
+
+class KVPool:
+    """It takes no memory itself. A sequence reserves slots just before the step that fills them."""
+
+    def __init__(self, backend: Backend, budget_bytes: int | None) -> None:
+        self._backend, self._shape = backend, backend.manifest.shape
+        if budget_bytes is None:
+            context = self._shape.max_context
+            budget_bytes = max(backend.memory.default_kv_budget(), self._bytes(context * self._shape.layers, context))
+        self.budget_bytes, self.used_bytes = budget_bytes, 0
+
+    @property
+    def free_bytes(self) -> int:
+        return self.budget_bytes - self.used_bytes
+
+    def bytes_for(self, plan: Plan, slots: Sequence[int]) -> int:
+        """`slots` is by stage."""
+        in_layers = (len(stage.layers) * self._rounded(count) for stage, count in zip(plan.stages, slots, strict=True))
+        return self._bytes(sum(in_layers), self._aux_rows(plan))
+
+    def most_bytes(self, plan: Plan) -> int:
+        return self.bytes_for(plan, plan.most_slots())
+
+    def bytes_with_headroom(self, plan: Plan, slots: Sequence[int], steps: int) -> int:
+        """With one more slot a step, as far as the plan goes."""
+        return self.bytes_for(
+            plan, [min(has + steps, most) for has, most in zip(slots, plan.most_slots(), strict=True)]
+        )
+
+    def require_room(self, plan: Plan) -> None:
+        """For the worst case, so that a request that is accepted can always finish."""
+        if (needed := self.most_bytes(plan)) > self.budget_bytes:
+            raise PromptTooLongError(
+                f"{plan.prompt_tokens} prompt tokens and up to {plan.decode_steps + 1} new need "
+                f"{needed / MEGABYTE:.6g} MB of KV cache, but the pool has {self.budget_bytes / MEGABYTE:.6g} MB; "
+                "ask for fewer tokens, or raise kv_cache_mb (--kv-cache-mb)"
+            )
+
+    def shortened_to_fit(self, plan: Plan) -> Plan:
+        """With as many of its decode steps as the pool has room for."""
+
+        def needed(steps: int) -> int:
+            return self.most_bytes(replace(plan, decode_steps=steps))
+
+        return replace(plan, decode_steps=bisect_right(range(1, plan.decode_steps + 1), self.budget_bytes, key=needed))
+
+    def allocate(self, plan: Plan) -> Allocation:
+        """It counts against the budget from the first `reserve`."""
+        backend = self._backend
+        states = backend.memory.zeros((self._aux_rows(plan), self._shape.hidden_size), backend.manifest.dtype)
+        return Allocation(plan, backend.new_kv_cache(), AuxCache(states, plan.prompt_tokens), [0] * len(plan.stages))
+
+    def reserve(self, held: Allocation, slots: Sequence[int]) -> bool:
+        """False, with nothing changed, if the budget has no room."""
+        wanted = [max(has, self._rounded(count)) for has, count in zip(held.slots, slots, strict=True)]
+        if wanted == held.slots:
+            return True
+        more = self.bytes_for(held.plan, wanted) - held.bytes
+        if more > self.free_bytes:
+            return False
+        for stage, has, count in zip(held.plan.stages, held.slots, wanted, strict=True):
+            if count > has:
+                held.kv_cache.grow(stage.layers, count)
+        held.slots, held.bytes, self.used_bytes = wanted, held.bytes + more, self.used_bytes + more
+        return True
+
+    def release(self, held: Allocation) -> None:
+        held.kv_cache.release()
+        held.bytes, self.used_bytes = 0, self.used_bytes - held.bytes
+
+    def _rounded(self, slots: int) -> int:
+        return self._backend.cache_capacity(slots)
+
+    def _aux_rows(self, plan: Plan) -> int:
+        return self._rounded(aux_rows(plan.prompt_tokens, plan.decode_steps))
+
+    def _bytes(self, slots_in_all_layers: int, states: int) -> int:
+        shape = self._shape
+        numbers = 2 * slots_in_all_layers * shape.kv_heads * shape.head_size + states * shape.hidden_size
+        return numbers * DTYPES[self._backend.manifest.dtype].itemsize

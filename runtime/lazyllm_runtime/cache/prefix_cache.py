@@ -1,0 +1,100 @@
+"""What earlier prompts left that does not depend on any selection: the layers up to the first cut."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lazyllm_runtime.backends.memory import Indices, Memory
+from lazyllm_runtime.bundle.manifest import DTYPES, Manifest, ModelShape
+from lazyllm_runtime.cache.kv_cache import CachedPrefix
+
+_MAX_ENTRIES = 256
+_FEWEST_TOKENS = 8
+
+
+@dataclass(eq=False)
+class _Entry:
+    """It stores only the tokens from `start` on. Those before are its parent's."""
+
+    layers: int
+    token_ids: Indices
+    start: int
+    parent: "_Entry | None"
+    prefix: CachedPrefix
+    place: range
+    """In the pool."""
+
+
+def bytes_a_token(manifest: Manifest, layers: int) -> int:
+    return _numbers_a_token(manifest.shape, layers) * DTYPES[manifest.dtype].itemsize
+
+
+class PrefixCache:
+    """One array of the whole budget, so that it never fragments the heap. The host backs it only as it fills."""
+
+    def __init__(self, budget_bytes: int, manifest: Manifest, memory: Memory) -> None:
+        self._shape = manifest.shape
+        self._pool = memory.zeros((budget_bytes // DTYPES[manifest.dtype].itemsize,), manifest.dtype)
+        self._entries: list[_Entry] = []
+        """The least recently used first. A parent always comes after its children, so the first has none."""
+
+    def clear(self) -> None:
+        self._entries = []
+
+    def find(self, layers: int, token_ids: Indices) -> list[CachedPrefix]:
+        """The longest start of `token_ids` that is known to have passed `layers`, in order."""
+        chain, stop = self._longest(layers, token_ids)
+        prefixes = []
+        for entry in chain:
+            prefixes.append(entry.prefix.first(stop - entry.start))
+            stop = entry.start
+        return prefixes[::-1]
+
+    def add(self, layers: int, token_ids: Indices, fill: Callable[[range, CachedPrefix], None]) -> None:
+        """Keep as much of the rest of this prompt as the budget allows."""
+        chain, start = self._longest(layers, token_ids)
+        width = _numbers_a_token(self._shape, layers)
+        count = min(len(token_ids) - start, max(map(len, self._gaps(chain))) // width)
+        if count < _FEWEST_TOKENS or len(chain) == _MAX_ENTRIES:
+            return
+        while max(map(len, self._gaps(self._entries))) < count * width or len(self._entries) == _MAX_ENTRIES:
+            del self._entries[0]
+        place = min((gap for gap in self._gaps(self._entries) if len(gap) >= count * width), key=len)[: count * width]
+        prefix = self._prefix_at(place, layers, count)
+        fill(range(start, start + count), prefix)
+        entry = _Entry(layers, token_ids[: start + count], start, chain[0] if chain else None, prefix, place)
+        self._entries.insert(len(self._entries) - len(chain), entry)
+
+    def _gaps(self, entries: list[_Entry]) -> list[range]:
+        edges = [0, *sorted(edge for each in entries for edge in (each.place.start, each.place.stop)), len(self._pool)]
+        return list(map(range, edges[::2], edges[1::2]))
+
+    def _prefix_at(self, place: range, layers: int, count: int) -> CachedPrefix:
+        shape, numbers = self._shape, self._pool[place.start : place.stop]
+        in_caches = 2 * layers * shape.kv_heads * count * shape.head_size
+        states = numbers[in_caches:].reshape(count, -1) if layers < shape.layers else None
+        return CachedPrefix(numbers[:in_caches].reshape(layers, 2, shape.kv_heads, count, -1), states)
+
+    def _longest(self, layers: int, token_ids: Indices) -> tuple[list[_Entry], int]:
+        """The entry that matches furthest, then its ancestors, all marked as used; and how far that is."""
+        best, length = None, 0
+        for entry in self._entries:
+            shared = _shared_length(entry.token_ids, token_ids) if entry.layers == layers else 0
+            if shared > max(length, entry.start):
+                best, length = entry, shared
+        chain = []
+        while best:
+            chain.append(best)
+            best = best.parent
+        self._entries = [*(entry for entry in self._entries if entry not in chain), *chain]
+        return chain, length
+
+
+def _numbers_a_token(shape: ModelShape, layers: int) -> int:
+    return 2 * layers * shape.kv_heads * shape.head_size + (shape.hidden_size if layers < shape.layers else 0)
+
+
+def _shared_length(one: Indices, other: Indices) -> int:
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())

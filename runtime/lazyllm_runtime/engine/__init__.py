@@ -1,0 +1,1 @@
+"""Scheduling and stepping many sequences. See docs/architecture.md."""

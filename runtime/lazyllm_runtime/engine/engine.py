@@ -1,0 +1,213 @@
+"""The thread that runs the scheduler, and the ways to wait for what it computes."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any
+from weakref import WeakSet
+
+from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.request import Output, Request
+from lazyllm_runtime.engine.scheduler import Scheduler
+from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
+
+_READ_AHEAD = 8
+"""A stream with this many chunks unread is paused."""
+
+_engines: "WeakSet[Engine]" = WeakSet()
+
+
+class Engine:
+    """Its thread lives only while there is work. Callers take no lock, so a signal cannot leave one held."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler: Scheduler | None = scheduler
+        self._arrivals: deque[Request[Any]] = deque()
+        self._stepping = threading.Lock()
+        self._woken = False
+        self._this_thread = threading.local()
+        self._closed_because: str | None = None
+        _engines.add(self)
+
+    @property
+    def scheduler(self) -> Scheduler:
+        """For its settings and counts."""
+        scheduler = self._scheduler
+        if scheduler is None or self._closed_because:
+            raise RequestCancelledError(self._closed_because)
+        return scheduler
+
+    def check_open(self) -> None:
+        if self._closed_because:
+            raise RequestCancelledError(self._closed_because)
+
+    def close(self) -> None:
+        """It waits for the call that is running."""
+        if self._closed_because is None:
+            self._closed_because = "this LLM is closed"
+            with self._stepping:
+                self._end_all(RequestCancelledError(self._closed_because))
+                if self._scheduler:
+                    self._scheduler.release()
+                self._scheduler = None
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        """It sees the sequences that start meanwhile."""
+        scheduler = self.scheduler
+        earlier, scheduler.observer = scheduler.observer, observer
+        try:
+            yield
+        finally:
+            scheduler.observer = earlier
+
+    def result(self, request: Request[Output]) -> Output:
+        """The last output."""
+        return self.results([request])[0]
+
+    def results(self, requests: Sequence[Request[Output]]) -> list[Output]:
+        """The first failure ends them all. A few go in at a time, so that other callers get their turn."""
+        ended: SimpleQueue[tuple[int, Output | Exception]] = SimpleQueue()
+        found: dict[int, Output] = {}
+        unsent = enumerate(requests)
+
+        def deliver(index: int, outcome: Output | Exception, last: bool) -> None:
+            if last:
+                ended.put((index, outcome))
+
+        def send(count: int) -> None:
+            for index, request in islice(unsent, count):
+                request.deliver = partial(deliver, index)
+                self._submit(request)
+
+        self._turn_to(requests)
+        try:
+            send(2 * self.scheduler.max_sequences)
+            while len(found) < len(requests):
+                index, outcome = ended.get()
+                found[index] = _unless_failed(outcome)
+                send(1)
+        finally:
+            for request in requests:
+                request.abandoned = True
+        return [found[index] for index in range(len(requests))]
+
+    def stream(self, request: Request[Output]) -> Generator[Output, None, None]:
+        """The request starts with the first `next`, and ends if this is closed or dropped."""
+        unread: SimpleQueue[tuple[Output | Exception, bool]] = SimpleQueue()
+        request.deliver = lambda *delivery: unread.put(delivery)
+        turn = self._turn_to(request)
+        request.reader_is_behind = lambda: unread.qsize() >= (_READ_AHEAD if turn == [id(request)] else 1)
+        try:
+            self._submit(request)
+            last = False
+            while not last:
+                self.check_open()
+                request.check_cancelled()
+                turn = self._turn_to(request)
+                outcome, last = unread.get()
+                if not request.finished:
+                    self._wake()
+                yield _unless_failed(outcome)
+        finally:
+            request.abandoned = True
+
+    async def astream(self, request: Request[Output]) -> AsyncGenerator[Output, None]:
+        """The request runs ahead of its reader to the end, and so gives up its memory however slow that is."""
+        loop = asyncio.get_running_loop()
+        unread: asyncio.Queue[tuple[Output | Exception, bool]] = asyncio.Queue()
+
+        def deliver(outcome: Output | Exception, last: bool) -> None:
+            try:
+                loop.call_soon_threadsafe(unread.put_nowait, (outcome, last))
+            except RuntimeError:  # The loop has closed.
+                request.abandoned = True
+
+        request.deliver = deliver
+        try:
+            self._submit(request)
+            last = False
+            while not last:
+                outcome, last = await unread.get()
+                yield _unless_failed(outcome)
+        finally:
+            request.abandoned = True
+
+    def _turn_to(self, awaited: object) -> list[int]:
+        """Returns a cell that always holds the id of what this thread last waited for.
+
+        A stream whose thread has turned to something else stops at once. So it joins none of that thread's batches,
+        and a program with one thread gets the same rounding in every run.
+        """
+        cell: list[int] = vars(self._this_thread).setdefault("cell", [0])
+        cell[0] = id(awaited)
+        return cell
+
+    def _submit(self, request: Request[Any]) -> None:
+        self.scheduler.pool.require_room(request.prompt.plan)
+        request.stopwatch.start()
+        self._arrivals.append(request)
+        self.check_open()  # Or `close` may have missed it.
+        self._wake()
+
+    def _wake(self) -> None:
+        self._woken = True
+        if not self._stepping.locked():
+            threading.Thread(target=self._work, name="lazyllm", daemon=True).start()
+
+    def _work(self) -> None:
+        # A wake that found the lock held is seen here, after the release.
+        while self._woken and self._stepping.acquire(blocking=False):
+            try:
+                self._woken = False
+                while self._step():
+                    pass
+            except BaseException as error:  # A fault of the scheduler's own must not leave readers waiting.
+                self._end_all(LazyLLMError(f"the engine failed: {error!r}"))
+                raise
+            finally:
+                self._stepping.release()
+
+    def _step(self) -> bool:
+        if self._closed_because or self._scheduler is None:
+            return False
+        while self._arrivals:
+            self._scheduler.add(self._arrivals.popleft())
+        return self._scheduler.step()
+
+    def _end_all(self, error: LazyLLMError) -> None:
+        if self._scheduler:
+            self._scheduler.end_all(error)
+        while self._arrivals:
+            self._arrivals.popleft().deliver(type(error)(*error.args), True)
+
+    def _after_fork(self) -> None:
+        """The child has no engine thread, so a step that was under way would never end."""
+        scheduler = self._scheduler
+        if self._stepping.locked() and scheduler and (scheduler.running or scheduler.waiting or self._arrivals):
+            self._closed_because = "this process was forked during a request; load the LLM again in the child"
+        self._stepping = threading.Lock()
+
+
+def _unless_failed(outcome: Output | Exception) -> Output:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def _for_every_engine(method: Callable[[Engine], None]) -> None:
+    for engine in list(_engines):
+        method(engine)
+
+
+# Python stops a daemon thread wherever it is, and inside ONNX Runtime or torch that aborts the process.
+atexit.register(_for_every_engine, Engine.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=partial(_for_every_engine, Engine._after_fork))

@@ -1,0 +1,44 @@
+"""All that a sequence starts from, so that it can be started again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.cache.kv_cache import CachedPrefix
+from lazyllm_runtime.cache.prefix_cache import PrefixCache
+from lazyllm_runtime.pruning.plan import Plan
+
+
+@dataclass(frozen=True)
+class PlannedPrompt:
+    token_ids: Indices
+    plan: Plan
+    tokenizer: Tokenizer | None = None
+    """For scorers that read the text."""
+    positions: NDArray[Any] | None = None
+    """If not 0, 1, 2... Such a prompt neither uses nor fills the prefix cache."""
+    prefixes: Sequence[CachedPrefix] = ()
+    """With `positions`, the start of the prompt, already computed."""
+
+    def all_positions(self) -> NDArray[np.float32]:
+        """Of the generated tokens too."""
+        given = np.arange(len(self.token_ids)) if self.positions is None else self.positions
+        return np.append(given, given[-1] + 1 + np.arange(self.plan.decode_steps)).astype(np.float32)
+
+    def shareable_ids(self) -> Indices:
+        """The start of the prompt on which the first stage does what it would under any other policy."""
+        if self.positions is not None:
+            return self.token_ids[:0]
+        sparse = self.plan.sparse_segments(len(self.token_ids))
+        return self.token_ids[: sparse.start] if sparse else self.token_ids
+
+    def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Sequence[CachedPrefix]:
+        if self.positions is not None or prefix_cache is None:
+            return self.prefixes
+        reusable = max(0, len(self.token_ids) - self.plan.observation_window)
+        return prefix_cache.find(self.plan.stages[0].layers.stop, self.shareable_ids()[:reusable])

@@ -1,0 +1,102 @@
+"""What the scheduler runs. A request outlives its sequence, which is dropped if the request is set aside."""
+
+import reprlib
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from time import perf_counter
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.cache.aux_cache import MOST_STEP_TOKENS
+from lazyllm_runtime.engine.prompt import PlannedPrompt
+from lazyllm_runtime.engine.sequence import Sequence
+from lazyllm_runtime.engine.work import Computation
+from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
+
+Output = TypeVar("Output")
+Logits = NDArray[np.float32]
+
+
+class Stopwatch:
+    def __init__(self, seconds: float = 0.0) -> None:
+        self._seconds = seconds
+        self._since: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds + (0 if self._since is None else perf_counter() - self._since)
+
+    def start(self) -> None:
+        self._seconds, self._since = self.seconds, perf_counter()
+
+    def stop(self) -> None:
+        self._seconds, self._since = self.seconds, None
+
+
+class Request(ABC, Generic[Output]):
+    def __init__(self, prompt: PlannedPrompt, cancel: threading.Event | None = None, spent_s: float = 0.0) -> None:
+        """`spent_s` is the time that it took to prepare."""
+        self.prompt, self._cancel = prompt, cancel
+        self.stopwatch = Stopwatch(spent_s)
+        self.generated: list[int] = []
+        self.finished = self.abandoned = False
+        self.deliver: Callable[[Output | Exception, bool], object]
+        """(an output or a failure, whether it is the last). Whoever reads the request sets this, and the next."""
+        self.reader_is_behind: Callable[[], bool] = lambda: False
+
+    def check_cancelled(self) -> None:
+        if self.abandoned:
+            raise RequestCancelledError("the request was cancelled")
+        check_cancelled(self._cancel)
+
+    def next_tokens(self, sequence: Sequence) -> Indices:
+        """After the request was set aside, a new sequence catches up on the tokens that were generated."""
+        if not sequence.length:
+            return self.prompt.token_ids
+        # Each token selects for itself where revival is on, so there they go one at a time, as they first did.
+        most = 1 if self.prompt.plan.revives else MOST_STEP_TOKENS
+        start = sequence.length - len(self.prompt.token_ids)
+        return np.array(self.generated[start : start + most])
+
+    def is_catching_up(self, sequence: Sequence) -> bool:
+        """After a step."""
+        return sequence.length < len(self.prompt.token_ids) + len(self.generated)
+
+    @abstractmethod
+    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[Output | None]:
+        """Step the sequence. Then, unless it is catching up, append to `generated` or set `finished`."""
+
+
+class Scripted(Request[None]):
+    """The caller sees each step's logits, on the engine's thread, and gives the next token or None to end."""
+
+    def __init__(self, prompt: PlannedPrompt, choose: Callable[[Logits], int | None]) -> None:
+        super().__init__(prompt)
+        self._choose = choose
+
+    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[None]:
+        logits = yield from sequence.step(token_ids)
+        if not self.is_catching_up(sequence):
+            token = self._choose(logits)
+            if token is None or len(self.generated) == self.prompt.plan.decode_steps:
+                self.finished = True
+            else:
+                self.generated.append(token)
+
+
+def check_cancelled(cancel: threading.Event | None) -> None:
+    if cancel is not None and not callable(getattr(cancel, "is_set", None)):
+        raise LazyLLMError(f"cancel must be a threading.Event, not {reprlib.repr(cancel)}")
+    if cancel is not None and cancel.is_set():
+        raise RequestCancelledError("the request was cancelled")
+
+
+def require_finite(logits: Logits) -> Logits:
+    """The scheduler turns the error into advice."""
+    if not np.isfinite(logits).all():
+        raise FloatingPointError
+    return logits

@@ -1,0 +1,153 @@
+"""LazyLLM (Fu et al., 2024) for one sequence. Prefill and decode are the same procedure, on every back end."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazyllm_runtime.backends.base import Backend
+from lazyllm_runtime.backends.batch import Segment, States
+from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.cache.kv_cache import CachedPrefix
+from lazyllm_runtime.cache.kv_pool import Allocation
+from lazyllm_runtime.cache.prefix_cache import PrefixCache
+from lazyllm_runtime.cache.slot_index import SlotIndex
+from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.prompt import PlannedPrompt
+from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork
+from lazyllm_runtime.pruning.attention_view import AttentionView
+from lazyllm_runtime.pruning.critiprefill import CriticalBlocks
+from lazyllm_runtime.pruning.plan import Stage
+from lazyllm_runtime.pruning.selection import make_selector
+
+Mask = NDArray[np.bool_]
+
+
+class Sequence:
+    def __init__(
+        self,
+        prompt: PlannedPrompt,
+        backend: Backend,
+        caches: Allocation,
+        prefix_cache: PrefixCache | None,
+        observer: Observer,
+    ) -> None:
+        self.prompt, self.plan, self.backend, self.caches = prompt, prompt.plan, backend, caches
+        self._prefix_cache, self._observer = prefix_cache, observer
+        self._positions = prompt.all_positions()
+        self._slots = {stage: SlotIndex(self._positions) for stage in self.plan.stages}
+        self._selector = make_selector(self.plan, prompt.token_ids, prompt.tokenizer)
+        self.depth = np.zeros(len(self._positions), np.int64)
+        """How many layers each token has passed."""
+        self.length = self.reused_tokens = 0
+        self._prefilling = True
+
+    def step(self, token_ids: Indices) -> Computation[NDArray[np.float32]]:
+        """Append the prompt, or generated tokens, and return the logits [vocab] of the next token."""
+        self._append(token_ids)
+        depth = self.depth[: self.length]
+        # 1. Select every token.
+        selected = np.ones(self.length, np.bool_)
+        for stage in self.plan.stages:
+            # 2. Compute the selected tokens that have not passed these layers: new ones, and any that are revived.
+            tokens = np.flatnonzero(selected & (depth == stage.layers.start))
+            yield from self._compute(stage, tokens, selected)
+            depth[tokens] = stage.layers.stop
+            # 3. At a cut, keep the tokens that score best. The states of the others stay in the Aux Cache.
+            if stage.keep_count is not None:
+                self._prune(stage, selected)
+        # 4. Predict from the newest token.
+        logits: NDArray[np.float32] = (yield HeadWork(self.states(np.array([self.length - 1]))))[0]
+        self._end_step(logits)
+        return logits
+
+    def states(self, tokens: Indices) -> States:
+        return States(self.caches.aux_cache, self.caches.aux_cache.rows(tokens))
+
+    def slots_after(self, new_tokens: int) -> list[int]:
+        """By stage, the most that a step with these many tokens can leave filled."""
+        if self._prefilling:
+            return self.plan.prefill_slots()
+        filled = [slots.filled for slots in self._slots.values()]
+        return self.plan.slots_after(filled, self.length - self.plan.prompt_tokens, new_tokens)
+
+    def _append(self, token_ids: Indices) -> None:
+        first = self.length
+        if self._prefilling:
+            self._adopt_prefix()
+        for tokens in _chunks(np.arange(self.length, first + len(token_ids)), self.backend.tuning.chunk_rows):
+            self.backend.embed(token_ids[tokens - first], self._positions[tokens], self.states(tokens))
+            self._observer.embedded(self, tokens, token_ids[tokens - first])
+        self.length = first + len(token_ids)
+
+    def _compute(self, stage: Stage, tokens: Indices, selected: Mask) -> Computation[None]:
+        slots = self._slots[stage]
+        for chunk, blocks in self._stage_chunks(slots.filled, tokens):
+            segment = Segment(self.states(chunk), self.caches.kv_cache, slots.append(chunk, selected))
+            scoring, start = chunk[-1] == tokens[-1], stage.layers.start
+            for layer in stage.layers:
+                # A call gives only its last layer's queries, so one ends at each layer that a scorer reads.
+                read = scoring and self._selector.reads(layer)
+                if not (read or blocks or self._observer.every_layer or layer == stage.layers[-1]):
+                    continue
+                layers, start = range(start, layer + 1), layer + 1
+                sparse = blocks and layer > 0 and not self.backend.manifest.attention[layer].sliding_window
+                choose = partial(blocks.choose, layer, segment.metadata.first_slot) if blocks and sparse else None
+                queries = yield LayerWork(layers, segment, choose)
+                attention = AttentionView(self.backend, layer, segment, queries, slots)
+                self._observer.computed(self, layers, segment.metadata, attention)
+                if read:
+                    with self._observer.selecting():
+                        self._selector.read(attention)
+        if self._prefilling and self._prefix_cache and stage.layers.start == 0:
+            self._prefix_cache.add(stage.layers.stop, self.prompt.shareable_ids(), self._copy_prefix)
+
+    def _prune(self, stage: Stage, selected: Mask) -> None:
+        """Protected and generated tokens are not candidates, so they stay."""
+        with self._observer.selecting():
+            candidates = self.plan.candidates.start + np.flatnonzero(selected[self.plan.candidates])
+            chosen = self._selector.choose(stage, candidates, self.depth)
+            selected[candidates] = False
+            selected[chosen] = True
+        self._observer.selected(self, stage.layers[-1], candidates, chosen)
+
+    def _end_step(self, logits: NDArray[np.float32]) -> None:
+        self._prefilling = False
+        self._selector.next_step()
+        self._observer.stepped(self, logits)
+
+    def _stage_chunks(self, filled: int, tokens: Indices) -> Iterator[tuple[Indices, CriticalBlocks | None]]:
+        """Each with what chooses its keys, if its attention is block-sparse."""
+        tuning, policy = self.backend.tuning, self.plan.policy
+        size = tuning.chunk_rows
+        if not self._prefilling:  # Revived tokens need a mask.
+            size = max(1, min(size, tuning.mask_size // (filled + len(tokens))))
+        elif policy.critiprefill and (segments := self.plan.sparse_segments(filled + len(tokens))):
+            blocks = CriticalBlocks(policy.critiprefill, self.backend.memory, policy.protect_first)
+            yield from ((chunk, None) for chunk in _chunks(tokens[: segments.start - filled], size))
+            yield from ((tokens[start - filled :][: segments.step], blocks) for start in segments)
+            tokens = tokens[segments.stop - filled :]
+        yield from ((chunk, None) for chunk in _chunks(tokens, size))
+
+    def _adopt_prefix(self) -> None:
+        stage = self.plan.stages[0]
+        for prefix in self.prompt.cached_prefixes(self._prefix_cache):
+            self.caches.kv_cache.write(stage.layers, self.length, prefix.keys_and_values)
+            if prefix.states is not None:
+                self.caches.aux_cache.states[self.length : self.length + len(prefix)] = prefix.states
+            self.length += len(prefix)
+        if self.length:
+            self._slots[stage].append(np.arange(self.length), np.ones(self.length, np.bool_))
+        self.depth[: self.length], self.reused_tokens = stage.layers.stop, self.length
+
+    def _copy_prefix(self, tokens: range, into: CachedPrefix) -> None:
+        self.caches.kv_cache.read(self.plan.stages[0].layers, tokens, into.keys_and_values)
+        if into.states is not None:
+            into.states[:] = self.caches.aux_cache.states[tokens.start : tokens.stop]
+
+
+def _chunks(tokens: Indices, size: int) -> Iterator[Indices]:
+    """The short chunk comes first, so that the last rows, whose queries give the scores, are in one chunk."""
+    for stop in range((len(tokens) - 1) % size + 1, len(tokens) + 1, size):
+        yield tokens[max(0, stop - size) : stop]

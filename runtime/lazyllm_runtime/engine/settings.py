@@ -1,0 +1,25 @@
+"""How a model is to be loaded: the keyword arguments of `LLM`."""
+
+from dataclasses import dataclass
+
+from lazyllm_runtime.errors import LazyLLMError, require_integer, require_number
+
+DEFAULT_MAX_SEQUENCES = 16
+MOST_SEQUENCES = 1024
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    backend: str | None = None
+    device: str | None = None
+    threads: int | None = None
+    prefix_cache_mb: float = 0
+    kv_cache_mb: float | None = None
+    max_sequences: int = DEFAULT_MAX_SEQUENCES
+
+    def __post_init__(self) -> None:
+        if require_number("prefix_cache_mb", self.prefix_cache_mb) < 0:
+            raise LazyLLMError(f"prefix_cache_mb must be at least 0, not {self.prefix_cache_mb}")
+        if self.kv_cache_mb is not None and require_number("kv_cache_mb", self.kv_cache_mb) <= 0:
+            raise LazyLLMError(f"kv_cache_mb must be above 0, not {self.kv_cache_mb}")
+        require_integer("max_sequences", self.max_sequences, 1, MOST_SEQUENCES)

@@ -1,0 +1,32 @@
+"""What a sequence asks to have computed. It yields these, and the scheduler batches those of several sequences."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from lazyllm_runtime.backends.base import ChooseSlots
+from lazyllm_runtime.backends.batch import Segment, States
+from lazyllm_runtime.backends.memory import Array
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class LayerWork:
+    """Answered with the last layer's queries [rows, heads, head_size], which hold until the next yield."""
+
+    layers: range
+    segment: Segment
+    choose_slots: ChooseSlots | None = None
+    """For block-sparse attention, in a single layer."""
+
+
+@dataclass(frozen=True)
+class HeadWork:
+    """Answered with the logits [rows, vocab]."""
+
+    states: States
+
+
+Work = LayerWork | HeadWork
+Computation = Generator[Work, Array, Result]

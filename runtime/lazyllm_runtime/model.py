@@ -1,0 +1,131 @@
+"""A loaded bundle. `LLM`, the server and the tools all make their requests here."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+from typing import Self, TypedDict, Unpack
+
+import numpy as np
+
+from lazyllm_runtime.backends.base import Backend
+from lazyllm_runtime.backends.choice import open_backend
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.cache.kv_pool import MEGABYTE, KVPool
+from lazyllm_runtime.cache.prefix_cache import PrefixCache
+from lazyllm_runtime.engine.engine import Engine
+from lazyllm_runtime.engine.generation import Generation
+from lazyllm_runtime.engine.prompt import PlannedPrompt
+from lazyllm_runtime.engine.request import Logits, Scripted, check_cancelled, require_finite
+from lazyllm_runtime.engine.sampling import Sampler
+from lazyllm_runtime.engine.scheduler import Scheduler
+from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer, require_path
+from lazyllm_runtime.pruning.plan import make_plan
+from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_runtime.pruning.policy_names import DEFAULT, UNCALIBRATED, PolicyLike, resolve_policy, stored_default
+from lazyllm_runtime.results import Completion
+from lazyllm_runtime.text.detokeniser import TextStream
+from lazyllm_runtime.text.prompts import Prompt, PromptEncoder
+
+logger = logging.getLogger("lazyllm_runtime")
+logger.addHandler(logging.NullHandler())  # Without one, Python prints warnings itself.
+
+
+class SamplingOptions(TypedDict, total=False):
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+
+
+class Model:
+    def __init__(self, bundle: Bundle, backend: Backend, settings: EngineSettings) -> None:
+        self.manifest, self.encoder = bundle.manifest, PromptEncoder(bundle)
+        self.end_token_ids = bundle.manifest.end_token_ids
+        pool = KVPool(backend, None if settings.kv_cache_mb is None else _bytes(settings.kv_cache_mb))
+        prefix_cache = _prefix_cache(backend, settings.prefix_cache_mb) if settings.prefix_cache_mb else None
+        self.engine = Engine(Scheduler(backend, pool, prefix_cache, settings.max_sequences))
+        self._told_of_default = False
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], settings: EngineSettings) -> Self:
+        bundle = Bundle(Path(require_path("the bundle folder", path)))
+        with explaining_memory_errors(bundle.manifest.shape.max_context):
+            return cls(bundle, open_backend(bundle, settings.backend, settings.device, settings.threads), settings)
+
+    def policy(self, policy: PolicyLike | None) -> Policy:
+        if policy is not None:
+            return resolve_policy(policy, self.manifest)
+        if DEFAULT not in self.manifest.policies and not self._told_of_default:
+            self._told_of_default = True
+            logger.warning(UNCALIBRATED)
+        return resolve_policy(stored_default(self.manifest), self.manifest)
+
+    def plan(self, token_ids: Sequence[int], policy: PolicyLike | None, decode_steps: int) -> PlannedPrompt:
+        plan = make_plan(self.policy(policy), self.manifest.shape.layers, len(token_ids), decode_steps)
+        return PlannedPrompt(np.array(token_ids), plan, self.encoder.tokenizer)
+
+    def generation(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int,
+        policy: PolicyLike | None,
+        cancel: threading.Event | None = None,
+        within_pool: bool = False,
+        **options: Unpack[SamplingOptions],
+    ) -> Generation:
+        """Checked, and ready for the engine. `within_pool` lowers `max_new_tokens` to what the KV pool holds."""
+        started, pool = perf_counter(), self.engine.scheduler.pool
+        check_cancelled(cancel)
+        max_new_tokens = require_integer("max_new_tokens", max_new_tokens, 1)
+        text = TextStream(self.encoder.tokenizer, options.pop("stop", None))
+        sampler = Sampler(**options)  # type: ignore[misc]
+        token_ids = self.encoder.encode(prompt)
+        # The first token needs no slot, so even a prompt that fills the context gets one.
+        new_tokens = max(1, min(max_new_tokens, self.manifest.shape.max_context - len(token_ids)))
+        planned = self.plan(token_ids, policy, new_tokens - 1)
+        if within_pool:
+            planned = replace(planned, plan=pool.shortened_to_fit(planned.plan))
+        pool.require_room(planned.plan)
+        return Generation(planned, sampler, text, self.end_token_ids, cancel, perf_counter() - started)
+
+    def complete(self, generation: Generation) -> Completion:
+        return self.complete_all([generation])[0]
+
+    def complete_all(self, generations: Sequence[Generation]) -> list[Completion]:
+        return [chunk.completion for chunk in self.engine.results(generations) if chunk.completion]
+
+    def follow(
+        self, token_ids: Sequence[int], policy: PolicyLike | None, steps: int, choose: Callable[[Logits], int | None]
+    ) -> None:
+        """`choose` sees the logits of up to `steps` steps, and gives the token to go on with, or None to end."""
+        planned = self.plan(token_ids, policy, steps - 1)
+        self.engine.result(Scripted(planned, lambda logits: choose(require_finite(logits))))
+
+    def logits_along(self, token_ids: Sequence[int], reply: Sequence[int], policy: PolicyLike | None) -> list[Logits]:
+        """Before each token of `reply`, as if the model had chosen those before it."""
+        found: list[Logits] = []
+
+        def forced(logits: Logits) -> int:
+            found.append(logits)
+            return reply[len(found) - 1]
+
+        self.follow(token_ids, policy, len(reply), forced)
+        return found
+
+
+def _bytes(megabytes: float) -> int:
+    return int(min(megabytes, 2**40) * MEGABYTE)
+
+
+def _prefix_cache(backend: Backend, megabytes: float) -> PrefixCache:
+    try:
+        with backend.memory.active():
+            return PrefixCache(_bytes(megabytes), backend.manifest, backend.memory)
+    except MemoryError:
+        raise LazyLLMError(f"not enough memory for a prefix cache of {megabytes:g} MB; make it smaller") from None

@@ -1,0 +1,1 @@
+"""Which tokens each layer computes, and which keys they attend to."""

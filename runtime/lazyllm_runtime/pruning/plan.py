@@ -1,0 +1,94 @@
+"""What a policy comes to for one prompt: its stages, and how many tokens each can hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from lazyllm_runtime.pruning.policy import Policy, kept_count
+from lazyllm_runtime.pruning.scorers import scorer_kinds
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Layers with no cut between them, so they compute the same tokens."""
+
+    layers: range
+    prefill_tokens: int
+    keep_count: int | None
+    """How many unprotected prompt tokens go on after the last layer; None at the end of the model."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    policy: Policy
+    prompt_tokens: int
+    decode_steps: int
+    """The most that may follow the prefill. The last generated token needs none."""
+    candidates: slice
+    """The prompt tokens that a cut may drop. The last is never one."""
+    stages: Sequence[Stage]
+
+    @property
+    def cut_layers(self) -> list[int]:
+        return [stage.layers[-1] for stage in self.stages[:-1]]
+
+    @property
+    def selects_as_published(self) -> bool:
+        return not self.policy.scorers and self.policy.revive is None
+
+    @property
+    def revives(self) -> bool:
+        return len(self.stages) > 1 and self.policy.revive != 0
+
+    @property
+    def observation_window(self) -> int:
+        """The prompt's last rows give the scores and the logits, so they are always computed, with full attention."""
+        windows = [scorer.window for scorer in self.policy.scorers if scorer_kinds()[scorer.kind].reads_queries]
+        return max(windows, default=1) if self.cut_layers else 1
+
+    def sparse_segments(self, slots: int) -> range:
+        """Under CritiPrefill, where each block-sparse segment starts in a stage that fills `slots`."""
+        settings = self.policy.critiprefill
+        if settings is None or self.prompt_tokens < self.policy.min_prompt_tokens:
+            return range(0)
+        size = settings.segment
+        first = max(settings.threshold // size, settings.budget // size + 1)
+        return range(first * size, (slots - self.observation_window) // size * size, size)
+
+    def prefill_slots(self) -> list[int]:
+        return [stage.prefill_tokens for stage in self.stages]
+
+    def most_slots(self) -> list[int]:
+        return self.slots_after(self.prefill_slots(), 0, self.decode_steps)
+
+    def slots_after(self, filled: Sequence[int], generated: int, steps: int) -> list[int]:
+        """By stage, the most that are filled after more `steps`, when `filled` includes `generated` tokens."""
+        revive = self.policy.revive
+        revivals = [0, *(stage.keep_count or 0 if revive is None else revive for stage in self.stages[:-1])]
+        return [
+            min(self.prompt_tokens + generated, count + steps * each) + steps
+            for count, each in zip(filled, revivals, strict=True)
+        ]
+
+
+def make_plan(policy: Policy, layer_count: int, prompt_tokens: int, decode_steps: int) -> Plan:
+    stop = max(0, prompt_tokens - max(1, policy.protect_last))
+    candidates = slice(min(policy.protect_first, stop), stop)
+    remaining = candidates.stop - candidates.start
+    protected = prompt_tokens - remaining
+    kept_before_layer: dict[int, int] = {}
+    for cut in policy.cuts if prompt_tokens >= policy.min_prompt_tokens else ():
+        keep_count = max(kept_count(cut, prompt_tokens, policy.taper_from), policy.min_keep, protected) - protected
+        if _drops_tokens(keep_count, remaining) and cut.layer + 1 < layer_count:
+            kept_before_layer[cut.layer + 1] = remaining = keep_count
+    tokens = {0: prompt_tokens} | {layer: protected + count for layer, count in kept_before_layer.items()}
+    stages = [
+        Stage(range(start, stop), tokens[start], kept_before_layer.get(stop))
+        for start, stop in pairwise([*tokens, layer_count])
+    ]
+    return Plan(policy, prompt_tokens, decode_steps, candidates, stages)
+
+
+def _drops_tokens(keep_count: int, candidates: int) -> bool:
+    """A cut that drops nothing would only cost time."""
+    return keep_count < candidates

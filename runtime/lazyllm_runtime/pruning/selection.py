@@ -1,0 +1,81 @@
+"""LazyLLM's third step: which prompt tokens pass a cut."""
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.pruning.attention_view import AttentionView
+from lazyllm_runtime.pruning.plan import Plan, Stage
+from lazyllm_runtime.pruning.policy import Scorer
+from lazyllm_runtime.pruning.scorer import ScoredPrompt
+from lazyllm_runtime.pruning.scores import Scores
+
+_TOKENS_PER_TRIGGER = 8
+
+
+class PaperSelector:
+    """As published: the newest token's attention in the cut's own layer. The scores stay on the device."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._cut_layers = plan.cut_layers
+        self._attention: AttentionView
+
+    def reads(self, layer: int) -> bool:
+        return layer in self._cut_layers
+
+    def read(self, attention: AttentionView) -> None:
+        self._attention = attention
+
+    def choose(self, stage: Stage, candidates: Indices, depth: Indices) -> Indices:
+        return self._attention.top_k(candidates, stage.keep_count) if stage.keep_count else candidates[:0]
+
+    def next_step(self) -> None:
+        pass
+
+
+class ScoreSelector:
+    """By the policy's scorers, and with its budget for revival."""
+
+    def __init__(self, plan: Plan, prompt: ScoredPrompt) -> None:
+        self._scores = Scores(plan.policy.scorers or [Scorer()], prompt, plan.candidates)
+        self._revive = plan.policy.revive
+        self._prefill = True
+
+    def reads(self, layer: int) -> bool:
+        return (self._prefill or self._revive != 0) and self._scores.reads(layer)
+
+    def read(self, attention: AttentionView) -> None:
+        self._scores.read(attention)
+
+    def choose(self, stage: Stage, candidates: Indices, depth: Indices) -> Indices:
+        """`depth` is how many layers each token has passed."""
+        if self._prefill or self._revive is None:
+            return self._ranked(candidates)[: stage.keep_count]
+        ranked = self._ranked(candidates) if self._revive else candidates
+        return ranked[_kept_or_revived(depth[ranked] == stage.layers.stop, self._revive)]
+
+    def next_step(self) -> None:
+        self._prefill = False
+        self._scores.next_step()
+
+    def _ranked(self, candidates: Indices) -> Indices:
+        """Ties go to the earlier position."""
+        return candidates[np.argsort(-self._scores.total()[candidates], kind="stable")]
+
+
+def make_selector(plan: Plan, token_ids: Indices, tokenizer: Tokenizer | None) -> PaperSelector | ScoreSelector:
+    if not plan.cut_layers or plan.selects_as_published:
+        return PaperSelector(plan)
+    return ScoreSelector(plan, ScoredPrompt(token_ids, tokenizer, plan.cut_layers))
+
+
+def _kept_or_revived(pruned: NDArray[np.bool_], budget: int) -> NDArray[np.bool_]:
+    """Best first. What has passed the cut stays. If one of the very best was pruned, a whole budget is revived.
+
+    A pass with two rows costs nearly as much as one with dozens, so reviving a few in every step would be slow.
+    """
+    passing = ~pruned
+    if pruned[: -(-budget // _TOKENS_PER_TRIGGER)].any():
+        passing[np.flatnonzero(pruned)[:budget]] = True
+    return passing

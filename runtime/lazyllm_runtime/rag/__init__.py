@@ -1,0 +1,1 @@
+"""Superposition Prompting and document caches."""

@@ -1,0 +1,59 @@
+"""Compute tokens after cached ones, at positions of the caller's choosing, and hand back their keys and values."""
+
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.cache.kv_cache import CachedPrefix
+from lazyllm_runtime.engine.prompt import PlannedPrompt
+from lazyllm_runtime.engine.request import Request, require_finite
+from lazyllm_runtime.engine.sequence import Sequence
+from lazyllm_runtime.engine.work import Computation, HeadWork
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.plan import make_plan
+from lazyllm_runtime.pruning.policy import Policy
+
+Extended = tuple[CachedPrefix, list[float]]
+"""On the host, with the log-probability of each new token after the first, if they were asked for."""
+
+
+class Extender:
+    def __init__(self, model: Model, cancel: threading.Event | None) -> None:
+        self.shape, self._engine, self._cancel = model.manifest.shape, model.engine, cancel
+
+    def prompt(
+        self, prefixes: list[CachedPrefix], token_ids: list[int], positions: NDArray[Any], decode_steps: int = 0
+    ) -> PlannedPrompt:
+        """`positions` covers the prefixes too."""
+        every_id = np.array([0] * sum(map(len, prefixes)) + token_ids)  # A dense plan never reads a cached token's id.
+        plan = make_plan(Policy(), self.shape.layers, len(every_id), decode_steps)
+        return PlannedPrompt(every_id, plan, None, positions, prefixes)
+
+    def extend(
+        self, prefixes: list[CachedPrefix], token_ids: list[int], positions: NDArray[Any], scored: bool
+    ) -> Extended:
+        return self._engine.result(_Extension(self.prompt(prefixes, token_ids, positions), self._cancel, scored))
+
+
+class _Extension(Request[Extended]):
+    def __init__(self, prompt: PlannedPrompt, cancel: threading.Event | None, scored: bool) -> None:
+        super().__init__(prompt, cancel)
+        self._scored = scored
+
+    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[Extended]:
+        require_finite((yield from sequence.step(token_ids)))
+        backend, new = sequence.backend, range(sequence.reused_tokens, sequence.length)
+        found: list[float] = []
+        for start in new[: -1 : backend.head_rows] if self._scored else ():
+            tokens = np.arange(start, min(start + backend.head_rows, new[-1]))
+            logits = require_finite((yield HeadWork(sequence.states(tokens))))
+            logits = logits - logits.max(1, keepdims=True)
+            found += (logits[np.arange(len(tokens)), token_ids[tokens + 1]] - np.log(np.exp(logits).sum(1))).tolist()
+        shape, dtype = backend.manifest.shape, backend.manifest.dtype
+        saved = backend.memory.zeros((shape.layers, 2, shape.kv_heads, len(new), shape.head_size), dtype)
+        sequence.caches.kv_cache.read(range(shape.layers), new, saved)
+        self.finished = True
+        return CachedPrefix(backend.memory.download(saved)), found

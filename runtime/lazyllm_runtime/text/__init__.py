@@ -1,0 +1,1 @@
+"""Prompts, chat templates, detokenising and text files."""

@@ -1,0 +1,90 @@
+"""Watch an LLM's engine, and reach its parts."""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from lazyllm_runtime.engine.observer import Observer
+
+
+def scheduler_of(llm):
+    return llm._model.engine.scheduler
+
+
+def backend_of(llm):
+    return scheduler_of(llm).backend
+
+
+def tune(llm, monkeypatch, **changes):
+    monkeypatch.setattr(backend_of(llm), "tuning", replace(backend_of(llm).tuning, **changes))
+
+
+@contextmanager
+def watching(llm, observer):
+    with llm._model.engine.observed_by(observer):
+        yield observer
+
+
+@dataclass
+class Steps:
+    computed: list = field(default_factory=list)
+    """For each step, for each layer, the tokens computed."""
+    logits: list = field(default_factory=list)
+
+
+class Recorder(Observer):
+    def __init__(self):
+        self.sequences = defaultdict(Steps)
+
+    @property
+    def latest(self):
+        return [*self.sequences.values()][-1]
+
+    def computed(self, sequence, layers, metadata, attention):
+        steps = self.sequences[sequence]
+        if len(steps.computed) == len(steps.logits):
+            steps.computed.append([[] for _ in range(sequence.backend.manifest.shape.layers)])
+        for layer in layers:
+            steps.computed[-1][layer] += metadata.tokens.tolist()
+
+    def stepped(self, sequence, logits):
+        self.sequences[sequence].logits.append(logits)
+
+
+def on(**hooks):
+    """An observer with these methods, which take no self."""
+    observer = Observer()
+    vars(observer).update(hooks)
+    return observer
+
+
+def record_calls(llm, monkeypatch):
+    """A list that gains, for each call of the layers, (layers, the rows of each sequence)."""
+    backend, calls = backend_of(llm), []
+    run_layers = backend.run_layers
+
+    def recording(layers, batch):
+        calls.append((layers, [len(segment) for segment in batch.segments]))
+        return run_layers(layers, batch)
+
+    monkeypatch.setitem(vars(backend), "run_layers", recording)
+    return calls
+
+
+class ManualRun:
+    """Steps an idle LLM's scheduler on this thread, so that a test decides when each request arrives."""
+
+    def __init__(self, llm):
+        self.model, self.scheduler, self.outcomes = llm._model, scheduler_of(llm), {}
+        with llm._model.engine._stepping:  # Its own thread has finished.
+            pass
+
+    def add(self, prompt, max_new_tokens, policy, **options):
+        generation = self.model.generation(prompt, max_new_tokens, policy, **options)
+        generation.deliver = lambda outcome, last: last and self.outcomes.setdefault(generation, outcome)
+        self.scheduler.add(generation)
+        return generation
+
+    def finish(self):
+        while self.scheduler.step():
+            pass
