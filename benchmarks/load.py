@@ -114,7 +114,8 @@ def main() -> None:
     warnings.simplefilter("ignore", DeprecationWarning)  # The client's, of /v1/completions.
     llm = LLM(options.bundle)
     expected = {prompt: llm.generate(prompt, NEW_TOKENS).text for prompt in make_prompts()}
-    flags = ("--replicas", "2") if options.kill_a_replica else ("--max-queue", "12")  # Fewer than the clients.
+    fewer_places_than_clients = "--max-sequences", "8", "--max-queue", "5"
+    flags = ("--replicas", "2") if options.kill_a_replica else fewer_places_than_clients
     with TemporaryDirectory() as scratch, running(options.bundle, scratch, *flags) as server:
         if options.kill_a_replica:
             return killed_replica(server, expected, options.requests, options.clients)

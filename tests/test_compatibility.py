@@ -142,6 +142,7 @@ def test_public_arguments(function, positional, keywords):
             bench_bundle,
             "lengths data tasks new-tokens rounds policy peer model gguf profile out backend device threads",
         ),
+        (bench_bundle, "openvino clients requests"),
         (answer_question, "documents question top-k max-new-tokens cache write-cache preamble saliency json"),
         (answer_question, "backend device threads"),
         (serve_bundle, "port host api-key model-name policy max-queue max-body-mb prefix-cache-mb replicas"),

@@ -17,8 +17,8 @@ def quantise_matmuls(traced: Traced, bits: int, target: str) -> tuple[list[str],
         shape = weight.shape.numpy() if weight.shape else ()
         if len(shape) < 2:
             continue
-        products = _products_with(weight)
-        if not products or len(shape) > 2 or shape[1] % BLOCK:
+        matmuls = _matmuls_with(weight)
+        if not matmuls or len(shape) > 2 or shape[1] % BLOCK:
             kept.append(name)
             continue
         parts = {
@@ -28,8 +28,8 @@ def quantise_matmuls(traced: Traced, bits: int, target: str) -> tuple[list[str],
         if target == "tensorrt":
             _dequantise_first(weight, parts, bits)
         else:
-            for product in products:
-                _multiply_in_integers(product, parts, shape, bits)
+            for matmul in matmuls:
+                _multiply_in_integers(matmul, parts, shape, bits)
         del traced.weights[name]
         traced.weights.update({f"{name}.{part}": value for part, value in parts.items()})
         quantised.append(name)
@@ -37,7 +37,7 @@ def quantise_matmuls(traced: Traced, bits: int, target: str) -> tuple[list[str],
     return quantised, kept
 
 
-def _products_with(weight: ir.Value) -> list[ir.Node]:
+def _matmuls_with(weight: ir.Value) -> list[ir.Node]:
     """The nodes `rows @ weight.T`, if the weight has no other use."""
     transposes = weight.consumers()
     if any(node.op_type != "Transpose" for node in transposes):
@@ -46,15 +46,15 @@ def _products_with(weight: ir.Value) -> list[ir.Node]:
     return [node for node, _ in uses] if all((node.op_type, place) == ("MatMul", 1) for node, place in uses) else []
 
 
-def _multiply_in_integers(product: ir.Node, parts: dict[str, ir.Value], shape: tuple[int, ...], bits: int) -> None:
+def _multiply_in_integers(matmul: ir.Node, parts: dict[str, ir.Value], shape: tuple[int, ...], bits: int) -> None:
     settings = {"N": shape[0], "K": shape[1], "bits": bits, "block_size": BLOCK, "accuracy_level": _INT8_ACTIVATIONS}
-    node = ir.node("MatMulNBits", [product.inputs[0], *parts.values()], settings, domain="com.microsoft")
-    assert product.graph is not None
-    ir.convenience.replace_nodes_and_values(product.graph, product, [product], [node], product.outputs, node.outputs)
+    node = ir.node("MatMulNBits", [matmul.inputs[0], *parts.values()], settings, domain="com.microsoft")
+    assert matmul.graph is not None
+    ir.convenience.replace_nodes_and_values(matmul.graph, matmul, [matmul], [node], matmul.outputs, node.outputs)
 
 
 def _dequantise_first(weight: ir.Value, parts: dict[str, ir.Value], bits: int) -> None:
-    """TensorRT fuses this into the product, so the weight stays small in the engine."""
+    """TensorRT fuses this into the matmul, so the weight stays small in the engine."""
     parts[CODES].shape, parts[CODES].dtype = weight.shape, ir.DataType[f"INT{bits}"]
     node = ir.node("DequantizeLinear", list(parts.values()), {"axis": 1, "block_size": BLOCK})
     graph = weight.consumers()[0].graph

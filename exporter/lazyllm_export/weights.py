@@ -37,7 +37,7 @@ def copy_weights(
         else:
             layouts[name] = weight.shape, dtype
     described, spans, end = {}, {}, 0
-    # The widest type first, so that each is aligned. Like parts go together, so that the runtime can pack products.
+    # The widest type first, so that each is aligned. Like parts go together, so that the runtime can pack matmuls.
     for name in sorted(layouts, key=lambda name: (-layouts[name][1].itemsize, name.rpartition(".")[2])):
         shape, kind = layouts[name]
         start, end = spans[name] = end, end + math.prod(shape) * kind.itemsize

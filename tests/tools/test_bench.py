@@ -3,15 +3,16 @@
 import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 from lazyllm_runtime import LazyLLMError, Policy
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_tools.bench import peers, report, workloads
+from lazyllm_tools.bench import load, peers, report, workloads
 from lazyllm_tools.bench.engines import Engine, LlamaCpp, Ours
 from lazyllm_tools.bench.race import Entrant, Race
-from lazyllm_tools.bench.worker import Run
+from lazyllm_tools.bench.worker import LoadRun, Run
 from lazyllm_tools.bench_command import bench_bundle
 from tests.checkpoints import CONTEXT, LAYERS, VOCAB, edit_json
 from tests.commands import command
@@ -51,7 +52,7 @@ def test_every_engine_runs_the_same_model_on_the_same_tokens(benchmark):
 
 def test_a_peer_that_cannot_run_is_skipped_by_name(benchmark):
     content, _, errors, _ = benchmark
-    assert list(content["skipped"]) == ["llama.cpp"]
+    assert list(content["skipped"]) == ["llama.cpp", "openvino-genai"]
     assert "note: skipped llama.cpp: " in errors
 
 
@@ -95,6 +96,26 @@ def test_speed_ups_pair_the_runs_of_a_round():
     assert list(report.summarise([workloads.Workload("", [[0]] * 3)], [ours, peer], {2}))[1].same_as_dense == 2 / 3
 
 
+def test_many_clients_are_timed_token_by_token(bundle, tmp_path, capsys):
+    bench_bundle(bundle, "30", new_tokens=5, rounds=2, clients=3, threads=1, out=tmp_path / "bench.json")
+    content = json.loads((tmp_path / "bench.json").read_text())
+    assert [row["engine"] for row in content["load"]] == ["dense", "paper"]
+    for row in content["load"]:
+        assert (row["first_token_s"]["samples"], row["between_tokens_s"]["samples"]) == (2 * 6, 2 * 6 * 4)
+        assert row["tokens_per_s"]["median"] == pytest.approx(5 * row["requests_per_s"]["median"])
+    assert "one sequence at a time" in content["skipped"]["transformers"]
+    assert "requests/s" in capsys.readouterr().out
+
+
+def test_the_sums_of_a_load():
+    ours = Entrant("dense", Crashing(), Policy(), load_runs=[[LoadRun(4, [[1, 2, 4], [3, 3.5, 4]])]])
+    peer = Entrant("peer", Crashing(), load_runs=[[LoadRun(10, [[n, n + 1] for n in range(200)])]])
+    own_row, peer_row = load.summarise([workloads.Workload("", [[0]])], [ours, peer])
+    assert (own_row.requests_per_s.median, own_row.speedups["peer"].median) == (0.5, 2.5)
+    assert (own_row.first_token_s, own_row.between_tokens_s) == (load.Latency(2, 3, 2), load.Latency(0.75, 2, 4))
+    assert peer_row.first_token_s == load.Latency(99.5, 197, 200)
+
+
 def test_why_each_peer_is_left_out(bundle_copy, tmp_path, monkeypatch):
     def reason(name, device="cpu"):
         with pytest.raises(LazyLLMError) as raised:
@@ -128,6 +149,10 @@ def test_a_gguf_of_another_precision_or_model_is_refused(tmp_path):
         ({"new_tokens": CONTEXT}, "leave no room"),
         ({"peer": ["vllm"]}, "not 'vllm'"),
         ({"policy": ["retrieval"]}, "lazyllm-calibrate"),
+        ({"requests": 4}, "--requests needs --clients"),
+        ({"clients": 4, "requests": 3}, "too few for 4 clients"),
+        ({"clients": 4, "profile": True}, "--profile is for one request"),
+        ({"openvino": Path("nowhere")}, "holds no openvino_model.xml"),
         ({"profile": True, "backend": "torch"}, "--profile needs"),
     ],
 )

@@ -10,11 +10,12 @@ from typer import Option
 
 from lazyllm_runtime.backends.choice import choose_backend
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.engine.settings import MOST_SEQUENCES
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 from lazyllm_runtime.pruning.policy import policy_to_json
 from lazyllm_runtime.pruning.policy_names import DENSE, PAPER, resolve_policy
 from lazyllm_runtime.text.files import replace_text
-from lazyllm_tools.bench import report, workloads
+from lazyllm_tools.bench import load, report, workloads
 from lazyllm_tools.bench.engines import Ours
 from lazyllm_tools.bench.peers import PACKAGES, Peers
 from lazyllm_tools.bench.race import Entrant, Race
@@ -59,6 +60,14 @@ def bench_bundle(
     backend: BackendOption = None,
     device: DeviceOption = None,
     threads: Annotated[int | None, Option(min=1, help="CPU threads of every engine. Default: one a core.")] = None,
+    openvino: Annotated[Path | None, Option(help="The same model, as optimum-cli converts it for OpenVINO.")] = None,
+    clients: Annotated[
+        int | None,
+        Option(min=1, max=MOST_SEQUENCES, help="Measure throughput and latency with this many clients at once."),
+    ] = None,
+    requests: Annotated[
+        int | None, Option(min=1, max=10_000, help="With --clients: requests a round. Default: twice the clients.")
+    ] = None,
 ) -> None:
     """Measure speed and memory beside the other engines that are installed."""
     # Every worker imports this file again, and would be charged for these libraries' memory.
@@ -71,27 +80,37 @@ def bench_bundle(
     backend, device = choose_backend(manifest, backend, device)
     if profile and (manifest.target, backend, device) != ("onnxruntime", "onnxruntime", "cpu"):
         raise LazyLLMError("--profile needs a bundle for the onnxruntime target, run by ONNX Runtime on the CPU")
+    if (requests and not clients) or (profile and clients):
+        raise LazyLLMError("--requests needs --clients, and --profile is for one request at a time")
+    requests = requests or (2 * clients if clients else 1)
+    if clients and requests < clients:
+        raise LazyLLMError(f"--requests is {requests}, too few for {clients} clients")
     names = dict.fromkeys([DENSE, *(policy or manifest.policies or [PAPER])])
     policies = {name: resolve_policy(name, manifest) for name in names}
     peer_names = _peer_names(peer)
-    loads = _workloads(bundle, lengths, data or [], tasks, new_tokens, rounds)
+    loads = _workloads(bundle, lengths, data or [], tasks, new_tokens, rounds * requests)
     require_report_path(out, report.FORMAT_NAME)
 
     with TemporaryDirectory() as scratch, progress_bar() as progress:
-        peers, race = Peers(manifest, model, gguf, device, Path(scratch)), Race(loads, new_tokens, threads, progress)
-        race.entrants += [Entrant(name, Ours(folder, backend, device), each) for name, each in policies.items()]
+        peers = Peers(manifest, model, gguf, device, Path(scratch), openvino)
+        race, ours = Race(loads, new_tokens, threads, progress), Ours(folder, backend, device, clients or 1)
+        race.entrants += [Entrant(name, ours, each) for name, each in policies.items()]
         for index, name in enumerate(peer_names):
             progress(f"Preparing {name}", index, len(peer_names))
             with race.skipping_on_failure(name):
-                race.entrants.append(Entrant(name, peers.prepare(name)))
-        race.measure_memory()
-        race.measure_speed()
-        rows, profiled = list(report.summarise(loads, race.entrants, manifest.end_token_ids)), []
+                race.entrants.append(Entrant(name, peers.prepare(name, batching=bool(clients))))
+        rows, profiled = [], []
+        if clients:
+            race.measure_load(clients, rounds)
+        else:
+            race.measure_memory()
+            race.measure_speed()
+            rows = list(report.summarise(loads, race.entrants, manifest.end_token_ids))
         if profile:
             progress("Profiling", 0, 1)
-            requests = [(load.prompts[0], each) for load in loads for each in policies.values()]
+            asked = [(each.prompts[0], chosen) for each in loads for chosen in policies.values()]
             own_rows = [row for row in rows if not row.is_peer]
-            profiled = list(zip(own_rows, profile_requests(folder, threads, Path(scratch), requests), strict=True))
+            profiled = list(zip(own_rows, profile_requests(folder, threads, Path(scratch), asked), strict=True))
 
     setup = {
         "model": manifest.source,
@@ -104,8 +123,15 @@ def bench_bundle(
         "versions": {each.engine.modules[0]: each.version for each in race.entrants},
         "skipped": race.skipped,
     }
-    replace_text(out, report.to_json(setup, rows, profiled))
     title = f"{manifest.source}, {manifest.precision}, {f'{threads} threads' if device == 'cpu' else device}"
+    if clients:
+        load_rows = list(load.summarise(loads, race.entrants))
+        replace_text(out, load.to_json(setup | {"clients": clients}, load_rows))
+        print(f"{title}, {clients} clients, {rounds} rounds of {requests} requests for {new_tokens} new tokens\n")
+        print_table(load.table(load_rows))
+        print(f"Wrote {out}. lazyllm-eval measures what pruning costs.", file=sys.stderr)
+        return
+    replace_text(out, report.to_json(setup, rows, profiled))
     plot(rows, title, out.with_suffix(".png"))
     print(f"{title}, {new_tokens} new tokens; the median (range) of {rounds} rounds")
     for table in report.times_table(rows), report.speedup_table(rows), report.profile_table(profiled):
@@ -123,16 +149,16 @@ def _peer_names(asked: list[str] | None) -> list[str]:
 
 
 def _workloads(
-    bundle: Bundle, lengths: str | None, data: list[Path], tasks: Path | None, new_tokens: int, rounds: int
+    bundle: Bundle, lengths: str | None, data: list[Path], tasks: Path | None, new_tokens: int, count: int
 ) -> list[workloads.Workload]:
     """Shortest first."""
     context, loads = bundle.manifest.shape.max_context, []
     if lengths is not None or not data:
-        loads += workloads.of_lengths(bundle, workloads.parse_lengths(lengths, context, new_tokens), rounds)
+        loads += workloads.of_lengths(bundle, workloads.parse_lengths(lengths, context, new_tokens), count)
     if data:
-        records = read_data(bundle, list(dict.fromkeys(data)), tasks, rounds, need_answers=False).records
-        loads += workloads.of_records(records, context, new_tokens, rounds)
-    return sorted(loads, key=lambda load: len(load.prompts[0]))
+        records = read_data(bundle, list(dict.fromkeys(data)), tasks, count, need_answers=False).records
+        loads += workloads.of_records(records, context, new_tokens, count)
+    return sorted(loads, key=lambda each: len(each.prompts[0]))
 
 
 def main() -> None:

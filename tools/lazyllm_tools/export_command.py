@@ -24,7 +24,7 @@ def export_bundle(
         str | None, Option(help="float32, float16 or bfloat16. Default: float16 for tensorrt, else float32.")
     ] = None,
     max_context: Annotated[
-        int | None, Option(help="Tokens that the caches hold, prompt and answer together. Default: the model's limit.")
+        int | None, Option(help="The most tokens in a prompt and answer together. Default: the model's limit.")
     ] = None,
     no_calibrate: Annotated[bool, Option("--no-calibrate", help="Do not fit pruning policies to the model.")] = False,
     force: Annotated[

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lazyllm_runtime import LazyLLMError, Policy
-from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, EngineSettings
 from lazyllm_runtime.model import Model
 
 Generate = Callable[[list[int], int, Policy | None], Iterator[int]]
@@ -24,6 +24,8 @@ class Engine(ABC):
     name: ClassVar[str]
     modules: ClassVar[tuple[str, ...]]
     """Imported before the load is timed. The first gives the version."""
+    batches: ClassVar[bool] = False
+    """Whether several threads may generate at once."""
 
     @abstractmethod
     def load(self, threads: int, capacity: int) -> Generate: ...
@@ -33,12 +35,16 @@ class Engine(ABC):
 class Ours(Engine):
     name = "lazyllm"
     modules = "onnxruntime", "onnx"
+    batches = True
     folder: Path
     backend: str | None
     device: str | None
+    max_sequences: int = DEFAULT_MAX_SEQUENCES
 
     def load(self, threads: int, capacity: int) -> Generate:
-        model = Model.load(self.folder, EngineSettings(self.backend, self.device, threads))
+        model = Model.load(
+            self.folder, EngineSettings(self.backend, self.device, threads, max_sequences=self.max_sequences)
+        )
         model.end_token_ids = []
 
         def generate(prompt: list[int], count: int, policy: Policy | None) -> Iterator[int]:

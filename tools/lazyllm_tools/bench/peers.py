@@ -9,28 +9,49 @@ from pathlib import Path
 
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
+from lazyllm_runtime.text.files import read_json
 from lazyllm_tools.bench.engines import Engine, GenAi, LlamaCpp, Transformers
+from lazyllm_tools.bench.openvino import OpenVino
 
-PACKAGES = {Transformers.name: "transformers", GenAi.name: "onnxruntime-genai", LlamaCpp.name: "llama-cpp-python"}
+PACKAGES = {
+    Transformers.name: "transformers",
+    GenAi.name: "onnxruntime-genai",
+    LlamaCpp.name: "llama-cpp-python",
+    OpenVino.name: "openvino-genai",
+}
 _GENAI_PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8", "int4": "int4"}
 
 
 class Peers:
-    def __init__(self, manifest: Manifest, model: str | None, gguf: Path | None, device: str, scratch: Path) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        model: str | None,
+        gguf: Path | None,
+        device: str,
+        scratch: Path,
+        openvino: Path | None = None,
+    ) -> None:
         self._manifest, self._model, self._gguf, self._device, self._scratch = manifest, model, gguf, device, scratch
+        self._openvino = openvino
+        if openvino is not None and not (openvino / "openvino_model.xml").is_file():
+            raise LazyLLMError(f"--openvino names {openvino}, which holds no openvino_model.xml")
         if gguf is not None and not gguf.is_file():
             raise LazyLLMError(f"--gguf names {gguf}, which is not a file")
         if model is not None:
             _ = self._checkpoint  # One that the user named is an error if wrong, not a reason to skip.
 
-    def prepare(self, name: str) -> Engine:
+    def prepare(self, name: str, batching: bool = False) -> Engine:
         """Raises a LazyLLMError that says why the peer cannot take part."""
         makers: dict[type[Engine], Callable[[], Engine]] = {
             Transformers: self._transformers,
             GenAi: self._genai,
             LlamaCpp: self._llama_cpp,
+            OpenVino: self._open_vino,
         }
         kind = next(kind for kind in makers if kind.name == name)
+        if batching and not kind.batches:
+            raise LazyLLMError("it is run one sequence at a time, so it takes no part with --clients")
         if not find_spec(kind.modules[0]):
             raise LazyLLMError(f"it is not installed; run pip install {PACKAGES[name]}")
         if self._device != "cpu" and kind is not Transformers:
@@ -64,3 +85,13 @@ class Peers:
             raise LazyLLMError(f"give --gguf, the same model in {self._manifest.precision}")
         shape = self._manifest.shape
         return LlamaCpp(self._gguf, self._manifest.precision, shape.layers, shape.hidden_size)
+
+    def _open_vino(self) -> Engine:
+        if self._openvino is None:
+            raise LazyLLMError("give --openvino, the same model as optimum-cli export openvino writes it")
+        path, shape = self._openvino / "config.json", self._manifest.shape
+        config = read_json(path, str(path))
+        sizes = {"num_hidden_layers": shape.layers, "hidden_size": shape.hidden_size, "vocab_size": shape.vocab_size}
+        if not isinstance(config, dict) or any(config.get(name, size) != size for name, size in sizes.items()):
+            raise LazyLLMError(f"{self._openvino} is not this bundle's model")
+        return OpenVino(self._openvino)

@@ -8,7 +8,7 @@ from time import sleep
 
 from lazyllm_runtime import LazyLLMError, Policy
 from lazyllm_tools.bench.engines import Engine
-from lazyllm_tools.bench.worker import TUNED_ALLOCATOR, Call, Loaded, Run, in_worker
+from lazyllm_tools.bench.worker import TUNED_ALLOCATOR, Call, Loaded, LoadRun, Run, in_worker
 from lazyllm_tools.bench.workloads import Workload
 
 logger = logging.getLogger("lazyllm_tools")
@@ -29,6 +29,8 @@ class Entrant:
     """By workload."""
     runs: list[list[Run]] = field(default_factory=list)
     """By workload, then round."""
+    load_runs: list[list[LoadRun]] = field(default_factory=list)
+    """Likewise, with many clients."""
 
 
 class Race:
@@ -56,23 +58,39 @@ class Race:
         for index, entrant in enumerate(entrants := self.entrants):
             self._progress(f"Memory of {entrant.name}", index, len(entrants))
             with self._guarding(entrant), self._worker(entrant.engine, {}) as call:
-                entrant.load_s, entrant.version = call(Loaded.describe)
+                entrant.load_s, _ = call(Loaded.describe)
                 for workload in self._workloads:
                     call(Loaded.run, workload.prompts[0], self._new_tokens, entrant.policy)
                     entrant.peak_bytes.append(call(Loaded.peak_bytes))
 
     def measure_speed(self) -> None:
+        def run(call: Call, entrant: Entrant, index: int, turn: int) -> None:
+            prompt = self._workloads[index].prompts[turn]
+            entrant.runs[index].append(call(Loaded.run, prompt, self._new_tokens, entrant.policy))
+
+        self._take_turns(len(self._workloads[0].prompts), run)
+
+    def measure_load(self, clients: int, rounds: int) -> None:
+        """The prompts are shared out among the rounds."""
+
+        def run(call: Call, entrant: Entrant, index: int, turn: int) -> None:
+            prompts = self._workloads[index].prompts[turn::rounds]
+            entrant.load_runs[index].append(call(Loaded.run_load, prompts, clients, self._new_tokens, entrant.policy))
+
+        self._take_turns(rounds, run)
+
+    def _take_turns(self, rounds: int, run: Callable[[Call, Entrant, int, int], None]) -> None:
         """Our policies share a process. All processes stay loaded, so that a round's runs are close in time."""
         with ExitStack() as workers:
             calls: dict[Engine, Call] = {}
             for index, entrant in enumerate(entrants := self.entrants):
                 self._progress(f"Warming up {entrant.name}", index, len(entrants))
-                entrant.runs = [[] for _ in self._workloads]
+                entrant.runs, entrant.load_runs = [[] for _ in self._workloads], [[] for _ in self._workloads]
                 with self._guarding(entrant):
                     if entrant.engine not in calls:
                         calls[entrant.engine] = workers.enter_context(self._worker(entrant.engine, TUNED_ALLOCATOR))
                         calls[entrant.engine](Loaded.run, self._longest, 2, entrant.policy)
-            rounds = len(self._workloads[0].prompts)
+                    _, entrant.version = calls[entrant.engine](Loaded.describe)
             for turn in range(rounds):
                 for index, workload in enumerate(self._workloads):
                     done, total = turn * len(self._workloads) + index, rounds * len(self._workloads)
@@ -81,8 +99,7 @@ class Race:
                     for entrant in [*self.entrants[first:], *self.entrants[:first]]:
                         sleep(_SETTLE_S)
                         with self._guarding(entrant):
-                            request = workload.prompts[turn], self._new_tokens, entrant.policy
-                            entrant.runs[index].append(calls[entrant.engine](Loaded.run, *request))
+                            run(calls[entrant.engine], entrant, index, turn)
 
     def _guarding(self, entrant: Entrant) -> AbstractContextManager[None]:
         return self.skipping_on_failure(entrant.name, is_peer=entrant.policy is None)

@@ -127,8 +127,8 @@ def speedup_table(rows: Sequence[Row]) -> list[list[str]]:
 
 
 def profile_table(profiled: Sequence[tuple[Row, "Profile"]]) -> list[list[str]]:
-    parts = ["matrix products", "attention", "other kernels", "selection", "overhead", "(Python)"]
-    cells = [["prompt", "policy", "first token, s", *parts, "products, GFLOP/s"]]
+    parts = ["matmuls", "attention", "other kernels", "selection", "overhead", "(Python)"]
+    cells = [["prompt", "policy", "first token, s", *parts, "matmuls, GFLOP/s"]]
     for row, each in profiled:
         seconds = each.products_s, each.attention_s, each.other_kernels_s, each.selection_s, each.overhead_s
         shares = (f"{part / each.first_token_s:.1%}" for part in (*seconds, each.python_s))

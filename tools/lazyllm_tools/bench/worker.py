@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -30,6 +31,13 @@ class Run:
         return (len(self.token_ids) - 1) / (self.overall_s - self.first_token_s)
 
 
+@dataclass(frozen=True)
+class LoadRun:
+    seconds: float
+    token_times_s: list[list[float]]
+    """For each request, from when it was sent."""
+
+
 def timed(tokens: Iterator[int]) -> Run:
     started = perf_counter()
     arrivals = [(token, perf_counter() - started) for token in tokens]
@@ -48,6 +56,16 @@ class Loaded:
 
     def run(self, prompt: list[int], count: int, policy: Policy | None) -> Run:
         return timed(self._generate(prompt, count, policy))
+
+    def run_load(self, prompts: list[list[int]], clients: int, count: int, policy: Policy | None) -> LoadRun:
+        def ask(prompt: list[int]) -> list[float]:
+            sent = perf_counter()
+            return [perf_counter() - sent for _ in self._generate(prompt, count, policy)]
+
+        started = perf_counter()
+        with ThreadPoolExecutor(clients) as pool:
+            times = list(pool.map(ask, prompts))
+        return LoadRun(perf_counter() - started, times)
 
     def peak_bytes(self) -> int:
         """Not getrusage, whose figure starts at that of the parent process."""
@@ -98,6 +116,7 @@ def in_worker(environment: Mapping[str, str], kind: type, *arguments: Any) -> It
 
 def _serve(connection: Connection, kind: type, arguments: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     os.dup2(2, 1)  # Standard output is for the table.
     with suppress(EOFError, ConnectionError):
         try:

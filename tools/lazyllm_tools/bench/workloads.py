@@ -18,7 +18,7 @@ _PROBE_CHARACTERS = 4000
 class Workload:
     name: str
     prompts: list[list[int]]
-    """One a round."""
+    """One for each request."""
 
     @property
     def mean_tokens(self) -> int:
@@ -42,10 +42,10 @@ def parse_lengths(text: str | None, context: int, new_tokens: int) -> list[int]:
     return lengths
 
 
-def of_lengths(bundle: Bundle, lengths: list[int], rounds: int) -> list[Workload]:
+def of_lengths(bundle: Bundle, lengths: list[int], count: int) -> list[Workload]:
     """Prose that ends in a question, since what is revived depends on the text. Random tokens with no tokenizer."""
     tokenizer, texts = PromptEncoder(bundle).tokenizer, []
-    for seed in range(rounds):
+    for seed in range(count):
         generator = random.Random(seed)
         tokens = [] if tokenizer else generator.choices(range(bundle.manifest.shape.vocab_size), k=max(lengths))
         while tokenizer and len(tokens) < max(lengths):
@@ -54,7 +54,7 @@ def of_lengths(bundle: Bundle, lengths: list[int], rounds: int) -> list[Workload
     return [Workload("", [tokens[-length:] for tokens in texts]) for length in lengths]
 
 
-def of_records(records: list[Record], context: int, new_tokens: int, rounds: int) -> list[Workload]:
+def of_records(records: list[Record], context: int, new_tokens: int, count: int) -> list[Workload]:
     """Each data set's first records, over again if they are few."""
     by_dataset: dict[str, list[list[int]]] = {}
     for record in records:
@@ -63,4 +63,4 @@ def of_records(records: list[Record], context: int, new_tokens: int, rounds: int
                 f"{record.where}: {len(record.prompt)} tokens and {new_tokens} new do not fit in a context of {context}"
             )
         by_dataset.setdefault(record.dataset, []).append(record.prompt.tolist())
-    return [Workload(name, (prompts * rounds)[:rounds]) for name, prompts in by_dataset.items()]
+    return [Workload(name, (prompts * count)[:count]) for name, prompts in by_dataset.items()]
