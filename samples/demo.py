@@ -11,11 +11,11 @@ llm.generate(text[:2000], max_new_tokens=2, policy="dense")  # A warm-up, so tha
 
 print(text.splitlines()[-1])
 print("The log says:", next(sentence for sentence in text.replace("\n", ". ").split(". ") if "spare key" in sentence))
-for policy in "dense", "default", "retrieval":
+for policy in "dense", "default":
     answer = llm.generate([{"role": "user", "content": text}], max_new_tokens=32, policy=policy)
     stats = answer.stats
     print(f"\n{policy}: {answer.text.strip()}")
     print(
         f"  first token {stats.ttft_s:.2f} s, whole answer {stats.total_s:.2f} s, "
-        f"{stats.prompt_computed:.0%} of the work on {stats.prompt_tokens} prompt tokens"
+        f"{stats.prompt_computed:.0%} of the work on {stats.prompt_tokens} prompt tokens, by the route {stats.route!r}"
     )

@@ -85,6 +85,16 @@ def long_bundle(tmp_path_factory):
     return folder / "engines"
 
 
+@pytest.fixture(scope="session")
+def roomy_bundle(tmp_path_factory):
+    """With room for six of tests/passages.py, at a token a byte."""
+    folder = tmp_path_factory.mktemp("roomy_bundle")
+    export(
+        make_checkpoint(folder / "checkpoint", max_position_embeddings=2400), folder / "engines", target="onnxruntime"
+    )
+    return folder / "engines"
+
+
 @pytest.fixture
 def bundle_copy(bundle, tmp_path):
     return shutil.copytree(bundle, tmp_path / "engines")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from lazyllm_runtime.engine.observer import Observer
 
@@ -61,13 +62,13 @@ def on(**hooks):
 def record_calls(llm, monkeypatch):
     """A list that gains, for each call of the layers, (layers, the rows of each sequence)."""
     backend, calls = backend_of(llm), []
-    run_layers = backend.run_layers
 
-    def recording(layers, batch):
+    def recording(run, layers, batch):
         calls.append((layers, [len(segment) for segment in batch.segments]))
-        return run_layers(layers, batch)
+        return run(layers, batch)
 
-    monkeypatch.setitem(vars(backend), "run_layers", recording)
+    for name in "run_layers", "run_to_logits":
+        monkeypatch.setitem(vars(backend), name, partial(recording, getattr(backend, name)))
     return calls
 
 

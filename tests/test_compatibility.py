@@ -100,9 +100,11 @@ def test_public_names():
         CritiPrefill: "segment block budget threshold blend",
         Chunk: "text token_id completion",
         Completion: "text token_ids finish_reason stats",
-        Stats: "ttft_s total_s prompt_tokens prefill_tokens_per_layer prompt_computed reused_tokens",
+        Stats: "ttft_s total_s prompt_tokens prefill_tokens_per_layer prompt_computed reused_tokens "
+        "route reused_layers",
         Cut: "layer keep",
-        Policy: "cuts scorers protect_first protect_last revive min_keep min_prompt_tokens critiprefill taper_from",
+        Policy: "cuts scorers protect_first protect_last revive min_keep min_prompt_tokens critiprefill taper_from "
+        "routing",
         Scorer: "kind heads window pool shift weight",
     }.items():
         assert [field.name for field in fields(kind)][: len(names.split())] == names.split()
@@ -116,6 +118,7 @@ def test_public_names():
         (LLM.stream, "self prompt max_new_tokens policy", f"{SAMPLING} cancel"),
         (LLM, "path", "kv_cache_mb max_sequences"),
         (LLM.generate_batch, "self prompts max_new_tokens policy", f"{SAMPLING} cancel"),
+        *((method, "self prompt", "query") for method in (LLM.generate, LLM.stream, LLM.next_logits)),
         (LLM.agenerate, "self prompt max_new_tokens policy", ""),
         (LLM.astream, "self prompt max_new_tokens policy", ""),
         (LLM.answer, "self question documents top_k max_new_tokens", "cache preamble saliency cancel"),
@@ -135,9 +138,9 @@ def test_public_arguments(function, positional, keywords):
     [
         (export_bundle, "model out revision target dtype quantize max-context no-calibrate force"),
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
-        (run_prompt, "backend device threads explain"),
+        (run_prompt, "backend device threads explain system messages query"),
         (calibrate_bundle, "prompts max-loss name tasks time-budget backend device threads"),
-        (evaluate_bundle, "data policy tasks limit out backend device threads"),
+        (evaluate_bundle, "data policy tasks limit out backend device threads give-query no-kl"),
         (
             bench_bundle,
             "lengths data tasks new-tokens rounds policy peer model gguf profile out backend device threads",

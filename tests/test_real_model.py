@@ -68,11 +68,10 @@ def test_a_policy_calibrated_by_658ea32_keeps_its_meaning(real_llm):
 
 
 def test_calibrated_policies_answer_the_demo_with_less_work(real_bundle, monkeypatch):
-    monkeypatch.setattr(calibrator, "_USUAL_ROUNDS", 3)
-    monkeypatch.setattr(calibrator, "_SHORT_WAIT_S", 0)
+    monkeypatch.setattr(calibrator, "_ROUNDS", 2)
     calibrate_bundle(real_bundle, time_budget=1e6)
     llm = LLM(real_bundle)
-    for policy, most_work in ("retrieval", 0.5), (None, 0.9):
+    for policy, most_work in ("retrieval", 0.5), (None, 0.5):
         completion = llm.generate([{"role": "user", "content": LONG_TEXT}], 32, policy)
         assert "green teapot" in completion.text
         assert np.mean(completion.stats.prefill_tokens_per_layer) < most_work * completion.stats.prompt_tokens

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, EngineSettings
 from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
-from lazyllm_runtime.model import Model, SamplingOptions
+from lazyllm_runtime.model import Model, RequestOptions
 from lazyllm_runtime.pruning.policy_names import PolicyLike
 from lazyllm_runtime.rag.answering import answer_from_documents, store_documents
 from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE, MATCH
@@ -63,12 +63,14 @@ class LLM:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         cancel: threading.Event | None = None,
+        query: str | None = None,
     ) -> Completion:
         """Continue a string, token ids or chat messages. Greedy unless `temperature` is above 0.
 
+        `query` is the text that the answer must address, should the policy not find it in the prompt.
         Setting `cancel`, from any thread, raises RequestCancelledError here after the running call.
         """
-        options = SamplingOptions(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop)
+        options = RequestOptions(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query)
         return self._model.complete(self._model.generation(prompt, max_new_tokens, policy, cancel, **options))
 
     def generate_batch(
@@ -83,12 +85,13 @@ class LLM:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         cancel: threading.Event | None = None,
+        query: str | None = None,
     ) -> list[Completion]:
         """What `generate` gives for each prompt, in order, computed together. All are checked before any runs."""
         rows = prompts.tolist() if isinstance(prompts, np.ndarray) else prompts
         if not isinstance(rows, list | tuple) or any(isinstance(row, Integral | Mapping) for row in rows):
             raise LazyLLMError(f"prompts must be a list of prompts, not {reprlib.repr(prompts)}; generate takes one")
-        options = SamplingOptions(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop)
+        options = RequestOptions(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query)
         policy, generations = self._model.policy(policy), []
         for index, prompt in enumerate(rows):
             try:
@@ -111,9 +114,10 @@ class LLM:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         cancel: threading.Event | None = None,
+        query: str | None = None,
     ) -> Iterator[Chunk]:
         """As `generate`, a token at a time. Bad arguments raise here, not at the first chunk."""
-        options = SamplingOptions(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop)
+        options = RequestOptions(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query)
         return self._model.engine.stream(self._model.generation(prompt, max_new_tokens, policy, cancel, **options))
 
     async def agenerate(
@@ -121,7 +125,7 @@ class LLM:
         prompt: Prompt,
         max_new_tokens: int = DEFAULT_NEW_TOKENS,
         policy: PolicyLike | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[RequestOptions],
     ) -> Completion:
         """As `generate`, without blocking the event loop. Cancelling the task stops the work."""
         chunks = self.astream(prompt, max_new_tokens, policy, **options)
@@ -133,7 +137,7 @@ class LLM:
         prompt: Prompt,
         max_new_tokens: int = DEFAULT_NEW_TOKENS,
         policy: PolicyLike | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[RequestOptions],
     ) -> AsyncGenerator[Chunk, None]:
         """As `stream`, for `async for`. Bad arguments raise at the first chunk."""
         if "cancel" in options:
@@ -143,9 +147,11 @@ class LLM:
             async for chunk in chunks:
                 yield chunk
 
-    def next_logits(self, prompt: Prompt, policy: PolicyLike | None = None) -> NDArray[np.float32]:
+    def next_logits(
+        self, prompt: Prompt, policy: PolicyLike | None = None, *, query: str | None = None
+    ) -> NDArray[np.float32]:
         """The logits [vocab] of the token after the prompt."""
-        return self._model.logits_along(self._model.encoder.encode(prompt), [0], policy)[0]
+        return self._model.logits_along(self._model.encoder.encode(prompt), [0], policy, query)[0]
 
     def answer(
         self,

@@ -28,19 +28,23 @@ from lazyllm_runtime.pruning.plan import make_plan
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import DEFAULT, UNCALIBRATED, PolicyLike, resolve_policy, stored_default
 from lazyllm_runtime.results import Completion
+from lazyllm_runtime.routing.router import Router, check_query
 from lazyllm_runtime.text.detokeniser import TextStream
 from lazyllm_runtime.text.prompts import Prompt, PromptEncoder
 
 logger = logging.getLogger("lazyllm_runtime")
 logger.addHandler(logging.NullHandler())  # Without one, Python prints warnings itself.
 
+_QUERY_UNUSED = "this policy has no routing, so it makes no use of a query; lazyllm-calibrate fits policies that do"
 
-class SamplingOptions(TypedDict, total=False):
+
+class RequestOptions(TypedDict, total=False):
     temperature: float | None
     top_p: float | None
     top_k: int | None
     seed: int | None
     stop: str | Sequence[str] | None
+    query: str | None
 
 
 class Model:
@@ -50,7 +54,8 @@ class Model:
         pool = KVPool(backend, None if settings.kv_cache_mb is None else _bytes(settings.kv_cache_mb))
         prefix_cache = _prefix_cache(backend, settings.prefix_cache_mb) if settings.prefix_cache_mb else None
         self.engine = Engine(Scheduler(backend, pool, prefix_cache, settings.max_sequences))
-        self._told_of_default = False
+        self.router = Router(self.encoder)
+        self._told: set[str] = set()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], settings: EngineSettings) -> Self:
@@ -61,14 +66,17 @@ class Model:
     def policy(self, policy: PolicyLike | None) -> Policy:
         if policy is not None:
             return resolve_policy(policy, self.manifest)
-        if DEFAULT not in self.manifest.policies and not self._told_of_default:
-            self._told_of_default = True
-            logger.warning(UNCALIBRATED)
+        if DEFAULT not in self.manifest.policies:
+            self._warn_once(UNCALIBRATED)
         return resolve_policy(stored_default(self.manifest), self.manifest)
 
-    def plan(self, token_ids: Sequence[int], policy: PolicyLike | None, decode_steps: int) -> PlannedPrompt:
+    def plan(
+        self, token_ids: Sequence[int], policy: PolicyLike | None, decode_steps: int, query: str | None = None
+    ) -> PlannedPrompt:
         plan = make_plan(self.policy(policy), self.manifest.shape.layers, len(token_ids), decode_steps)
-        return PlannedPrompt(np.array(token_ids), plan, self.encoder.tokenizer)
+        if check_query(query) and plan.cut_layers and not plan.policy.routing:
+            self._warn_once(_QUERY_UNUSED)
+        return PlannedPrompt(np.array(token_ids), self.router.route(plan, token_ids, query), self.encoder.tokenizer)
 
     def generation(
         self,
@@ -77,18 +85,19 @@ class Model:
         policy: PolicyLike | None,
         cancel: threading.Event | None = None,
         within_pool: bool = False,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[RequestOptions],
     ) -> Generation:
         """Checked, and ready for the engine. `within_pool` lowers `max_new_tokens` to what the KV pool holds."""
         started, pool = perf_counter(), self.engine.scheduler.pool
         check_cancelled(cancel)
         max_new_tokens = require_integer("max_new_tokens", max_new_tokens, 1)
         text = TextStream(self.encoder.tokenizer, options.pop("stop", None))
+        query = options.pop("query", None)
         sampler = Sampler(**options)  # type: ignore[misc]
         token_ids = self.encoder.encode(prompt)
         # The first token needs no slot, so even a prompt that fills the context gets one.
         new_tokens = max(1, min(max_new_tokens, self.manifest.shape.max_context - len(token_ids)))
-        planned = self.plan(token_ids, policy, new_tokens - 1)
+        planned = self.plan(token_ids, policy, new_tokens - 1, query)
         if within_pool:
             planned = replace(planned, plan=pool.shortened_to_fit(planned.plan))
         pool.require_room(planned.plan)
@@ -101,13 +110,20 @@ class Model:
         return [chunk.completion for chunk in self.engine.results(generations) if chunk.completion]
 
     def follow(
-        self, token_ids: Sequence[int], policy: PolicyLike | None, steps: int, choose: Callable[[Logits], int | None]
+        self,
+        token_ids: Sequence[int],
+        policy: PolicyLike | None,
+        steps: int,
+        choose: Callable[[Logits], int | None],
+        query: str | None = None,
     ) -> None:
         """`choose` sees the logits of up to `steps` steps, and gives the token to go on with, or None to end."""
-        planned = self.plan(token_ids, policy, steps - 1)
+        planned = self.plan(token_ids, policy, steps - 1, query)
         self.engine.result(Scripted(planned, lambda logits: choose(require_finite(logits))))
 
-    def logits_along(self, token_ids: Sequence[int], reply: Sequence[int], policy: PolicyLike | None) -> list[Logits]:
+    def logits_along(
+        self, token_ids: Sequence[int], reply: Sequence[int], policy: PolicyLike | None, query: str | None = None
+    ) -> list[Logits]:
         """Before each token of `reply`, as if the model had chosen those before it."""
         found: list[Logits] = []
 
@@ -115,8 +131,13 @@ class Model:
             found.append(logits)
             return reply[len(found) - 1]
 
-        self.follow(token_ids, policy, len(reply), forced)
+        self.follow(token_ids, policy, len(reply), forced, query)
         return found
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            logger.warning(message)
 
 
 def _bytes(megabytes: float) -> int:

@@ -17,6 +17,10 @@ class Stats:
     """Share of prompt tokens x layers computed by the end, revivals included."""
     reused_tokens: int = 0
     """Prompt tokens that came from the prefix cache or a document cache. That work is not in the two above."""
+    route: str = "dense"
+    """What the policy chose for this request: dense, cuts, passages, cached, critiprefill or superposition."""
+    reused_layers: int = 0
+    """How many layers the reused tokens had passed."""
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration import calibrator
 from lazyllm_tools.calibration.budget import Budget
 from lazyllm_tools.calibration.cases import ROUND, Case, Measure, probe_cases
-from lazyllm_tools.calibration.ladders import default_ladder, full_ladder, retrieval_ladder
-from lazyllm_tools.calibration.search import Limit, search
+from lazyllm_tools.calibration.ladders import default_ladder, early_ladder, full_ladder
+from lazyllm_tools.calibration.probes import SHAPES
+from lazyllm_tools.calibration.search import Limit, Search
 from lazyllm_tools.calibration.survey import WINDOWS, Survey
 from tests.checkpoints import make_checkpoint, random_prompt
 from tests.commands import command
@@ -28,7 +29,7 @@ LADDER = [Policy([Cut(0, keep)]) for keep in (0.1, 0.2, 0.3)]
 
 @pytest.fixture(autouse=True)
 def few_probes(monkeypatch):
-    monkeypatch.setattr(calibrator, "_SHORT_WAIT_S", 0)
+    monkeypatch.setattr(calibrator, "_ROUNDS", 2)
 
 
 @pytest.fixture
@@ -49,7 +50,8 @@ def traffic(path, count=9, **fields):
 class Scripted(Case):
     """Loses the given points on each rung of LADDER."""
 
-    def __init__(self, *losses, kind="a"):
+    def __init__(self, *losses, kind="a", shape=""):
+        self.shape = shape
         self.losses, self.kind, self.runs = dict(zip(LADDER, losses, strict=True)), kind, 0
 
     def measure(self, policy):
@@ -57,15 +59,17 @@ class Scripted(Case):
         return Measure(80 - self.losses.get(policy, 0), 1 if policy.cuts else 3, 2 if policy.cuts else 4)
 
 
-def climb(fitting, held_out, margin=0):
-    return search("x", LADDER, fitting, held_out, Limit(2, margin, 0), Budget(1e6, lambda *_: None))
+def climb(fitting, held_out, margin=0, progress=lambda *_: None):
+    budget = Budget(1e6, progress)
+    budget.expect(len(fitting) + len(held_out))
+    return Search("x", fitting, held_out, Limit(2, margin), budget, 1).climb(LADDER)
 
 
 def test_the_fastest_safe_rung_wins_and_is_reported_on_other_cases():
     fitting = [Scripted(30, 1, 0) for _ in range(20)]
     fit = climb(fitting, [Scripted(0, 2, 0) for _ in range(3)])
     (row,) = fit.held_out
-    assert (fit.policy, fit.note) == (LADDER[1], "")
+    assert (fit.policy, fit.note) == (LADDER[1], "for x, candidate 1 lost 30.0 points on 6 prompts of the kind 'a'")
     assert (row.prompts, row.dense_score, row.score, row.first_token_speedup, row.overall_speedup) == (3, 80, 78, 3, 2)
     assert fitting[-1].runs == 2  # The hopeless rung was given up before it came to this one.
 
@@ -81,6 +85,26 @@ def test_gains_on_one_kind_do_not_hide_a_loss_on_another():
     assert climb(cases, cases).policy == LADDER[1]
 
 
+def test_one_shape_that_is_far_down_is_enough_to_turn_a_rung_down():
+    level = [Scripted(-5, 0, 0, shape="last") for _ in range(10)]
+    assert climb(level, [*level[:3], Scripted(23, 0, 0, shape="first")]).policy == LADDER[1]
+
+
+def test_a_loss_that_may_be_noise_is_kept_with_a_warning():
+    fitting = [Scripted(0, 0, 0) for _ in range(10)]
+    fit = climb(fitting, [*fitting[:3], *(Scripted(loss, 0, 0, kind="b") for loss in (15, -5, -1))])
+    assert fit.policy == LADDER[0]
+    assert [warning.partition(";")[0] for warning in fit.warnings] == ["x lost 3.0 points on 3 prompts of the kind 'b'"]
+    assert fit.held_out[0].interval is None
+
+
+def test_progress_is_one_count_that_ends_full_and_tells_the_time_left():
+    steps = []
+    climb([Scripted(30, 1, 0) for _ in range(20)], [Scripted(0, 0, 0)], progress=lambda *step: steps.append(step))
+    assert [done for _, done, _ in steps] == list(range(steps[-1][2]))
+    assert "min left" in steps[-1][0]
+
+
 def test_a_margin_counts_noise_against_a_rung():
     cases = [Scripted(20, 0, 0), Scripted(-18, 0, 0)] * 2
     assert (climb(cases, cases).policy, climb(cases, cases, margin=1).policy) == (LADDER[0], LADDER[1])
@@ -89,7 +113,7 @@ def test_a_margin_counts_noise_against_a_rung():
 def test_with_no_safe_rung_it_stays_dense():
     fit = climb([Scripted(9, 9, 3)] * 4, [Scripted(0, 0, 0)])
     assert fit.policy == Policy()
-    assert "stays dense" in fit.note
+    assert "no candidate" in fit.note
 
 
 def surveyed(layers, finders, reader):
@@ -104,7 +128,7 @@ def surveyed(layers, finders, reader):
         for width, each in zip(WINDOWS, (newest, window), strict=True)
     }
     survey, probe = Survey(), SimpleNamespace(answers_at_once=True)
-    survey.add(SimpleNamespace(kind="question", evidence=slice(100, 140), prompt=[0] * 400, probe=probe), attention)
+    survey.add(SimpleNamespace(shape="last", evidence=slice(100, 140), prompt=[0] * 400, probe=probe), attention)
     return survey
 
 
@@ -112,7 +136,7 @@ def test_the_survey_places_the_cuts():
     survey = surveyed(24, {(2, 1): 3, (5, 0): 2, (9, 3): 8, (9, 2): 7, (20, 0): 50}, reader=15)
     shape = SimpleNamespace(layers=24, heads=4)
     assert survey.finding_heads() == {2: [1], 9: [3, 2]}
-    assert [cut.layer for cut in retrieval_ladder(survey, shape)[0].cuts] == [2, 9]
+    assert [cut.layer for cut in early_ladder(survey, shape)[0].cuts] == [2, 9]
     default = default_ladder(survey, shape)[0]
     assert [cut.layer for cut in default.cuts] == [16, 19]
     assert (15, 0) in default.scorers[0].heads
@@ -125,16 +149,17 @@ def test_every_ladder_is_valid_for_any_model(layers):
         for reader in layers // 2, layers - 1:
             ladder = full_ladder(surveyed(layers, finders, reader), shape)
             assert ladder
-            assert all(resolve_policy(policy, SimpleNamespace(shape=shape)).cuts for policy in ladder)
+            assert all(resolve_policy(each, SimpleNamespace(shape=shape)).cuts or each.routing for each in ladder)
 
 
 def test_probes_fit_differ_and_know_where_their_answers_are(long_bundle):
     llm = Model.load(long_bundle, EngineSettings())
-    cases = list(islice(probe_cases(llm, 1024), 3 * len(ROUND)))
+    cases = list(islice(probe_cases(llm, 1024), 2 * len(ROUND)))
     assert len({tuple(case.prompt) for case in cases}) == len(cases)
     assert all(500 < len(case.prompt) <= 1024 for case in cases)
     found = [case for case in cases if case.probe.evidence]
     assert {case.kind for case in found} == {"question", "lookup"}
+    assert {case.shape for case in found} == {"", *SHAPES}
     for case in found:
         assert llm.encoder.tokenizer.decode(case.prompt[case.evidence]) == case.probe.evidence
         assert case.probe.answer.strip() in case.probe.evidence

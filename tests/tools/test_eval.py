@@ -1,14 +1,20 @@
 import json
 from statistics import fmean
 
+import numpy as np
 import pytest
+import torch
 
 from lazyllm_runtime import LazyLLMError
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.model import Model
 from lazyllm_tools.eval_command import evaluate_bundle
 from lazyllm_tools.evaluation.contenders import Contender
 from lazyllm_tools.evaluation.records import read_data
+from lazyllm_tools.evaluation.summary import paired_interval
 from tests.commands import command
+from tests.passages import ANSWER, PASSAGES, QUESTION, asking
 
 TASK = {"template": "{context} Q:{input}", "chat": False, "metric": "contains", "max_new_tokens": 6}
 
@@ -47,7 +53,7 @@ def test_scores_and_shares_are_those_of_the_runtime(llm, bundle, tmp_path):
     kept = fmean(100 * (before.text in after.text) for before, after in zip(dense, paper, strict=True))
     assert kept < 100
     assert (rows["dense"]["score"], rows["paper"]["score"]) == (100, pytest.approx(kept))
-    assert rows["paper"]["interval"][0] <= kept - 100 + 1e-9 <= rows["paper"]["interval"][1] + 2e-9
+    assert rows["paper"]["interval"] is None  # Six records cannot bear one.
     assert rows["paper"]["prompt_computed"] == pytest.approx(fmean(each.stats.prompt_computed for each in paper))
     assert rows["random:0.5"]["prompt_computed"] == pytest.approx(0.5, abs=0.01)
     assert rows["static:0.25"]["prompt_computed"] == pytest.approx((1 + 5 * 0.25) / 6, abs=0.01)
@@ -81,7 +87,47 @@ def test_it_resumes_and_reuses_nothing_that_changed(bundle, tmp_path, monkeypatc
     evaluate_bundle(bundle, [data], out=out)
     assert len(runs) == 12
     evaluate_bundle(bundle, [data], ["static"], limit=1, out=out)
-    assert runs[12:] == ["dense", "static"]
+    assert runs[12:] == ["static"]  # Dense's result is kept.
+
+
+def test_an_interval_needs_enough_records_and_enough_changes():
+    assert paired_interval([-100] * 5 + [0] * 14) is None
+    assert paired_interval([-100] * 4 + [0] * 96) is None
+    assert paired_interval([-100] * 50 + [0] * 50) == pytest.approx((-60, -40), abs=1)
+
+
+def test_evidence_divergence_shapes_and_the_bm25_baseline(roomy_bundle, tmp_path):
+    records = [
+        {"messages": asking(), "shape": "plain", "evidence": [ANSWER]},
+        {"messages": asking("How far down is it?"), "shape": "vague", "evidence": [ANSWER], "query": QUESTION},
+        {"messages": asking(), "shape": "misled", "evidence": [ANSWER, PASSAGES[4], PASSAGES[5]]},
+    ]
+    data = write(tmp_path, [each | {"dataset": "crates", "answers": ["47"]} for each in records])
+    routed, out = json.dumps({"routing": {}}), tmp_path / "e.json"
+
+    def rows(**options):
+        evaluate_bundle(roomy_bundle, [data], [routed, "bm25:1"], out=out, threads=1, **options)
+        return {(row["policy"], row["shape"]): row for row in json.loads(out.read_text())["by_shape"]}
+
+    found = rows()
+    for name in routed, "bm25:1":
+        assert [found[name, shape]["evidence_kept"] for shape in ("plain", "vague", "misled")] == [1, 1, 0]
+    assert found["bm25:1", "vague"]["prompt_computed"] < 0.25
+    assert (found[routed, "vague"]["routes"], found[routed, "vague"]["divergence"]) == (
+        {"dense": 1},
+        pytest.approx(0, abs=1e-6),
+    )
+
+    model = Model.load(roomy_bundle, EngineSettings(threads=1))
+    prompt = model.encoder.encode(asking())
+    answer = model.complete(model.generation(prompt, 6, "dense")).token_ids
+    dense, own = (
+        torch.tensor(np.array(model.logits_along(prompt, answer, each))).log_softmax(-1) for each in ("dense", routed)
+    )
+    exact = float((dense.exp() * (dense - own)).sum(-1).mean())
+    assert 0.5 * exact < found[routed, "plain"]["divergence"] <= exact  # The unlikely tokens count as one.
+    again = rows(give_query=True, no_kl=True)[routed, "vague"]
+    assert (again["routes"], again["divergence"]) == ({"passages": 1}, None)
 
 
 def test_a_file_reads_the_same_however_saved(bundle, tmp_path):
@@ -121,8 +167,10 @@ def test_longbench_sets_need_no_task_file(bundle, tmp_path):
         (record(1, answers=[]), "no 'answers'"),
         (record(1, answers=["", " "]), "no 'answers'"),
         (record(1, dataset="trec"), "'all_classes'"),
+        (record(1, evidence=["elsewhere"]), "'elsewhere' is not in the prompt"),
+        (record(1, shape=2), "'shape' must be text"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_bad_line_is_named(bundle, tmp_path, line, cause):
     with pytest.raises(LazyLLMError, match=rf"data.jsonl, line 3\b.*{cause}"):

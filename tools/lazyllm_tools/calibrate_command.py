@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lazyllm_runtime import LazyLLMError
+from lazyllm_runtime import LazyLLMError, Policy
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.errors import require_number
@@ -77,10 +77,11 @@ def calibrate_bundle(
 
 
 def _print_fits(fits: Mapping[str, Fit]) -> None:
-    cells = [["policy", "held out", "prompts", "dense", "score", "against dense (95%)", "first token", "overall"]]
+    cells = [["policy", "held out", "prompts", "dense", "score", "against dense", "first token", "overall"]]
     for name, fit in fits.items():
-        cuts = ", ".join(f"{cut.keep:.0%} after layer {cut.layer}" for cut in fit.policy.cuts)
-        print(f"{name}: " + "; ".join(filter(None, [cuts and f"keeps {cuts}", fit.note])))
+        print(f"{name}: " + "; ".join(filter(None, [_described(fit.policy), fit.note])))
+        for warning in fit.warnings:
+            print(f"warning: {warning}")
         for row in fit.held_out:
             scores = (
                 f"{row.dense_score:.1f}",
@@ -88,9 +89,17 @@ def _print_fits(fits: Mapping[str, Fit]) -> None:
                 difference_text(row.score - row.dense_score, row.interval),
             )
             speeds = f"{row.first_token_speedup:.2f}x", f"{row.overall_speedup:.2f}x"
-            cells.append([name, row.kind, str(row.prompts), *scores, *speeds])
+            cells.append([f"{name}, {row.route}" if row.route else name, row.kind, str(row.prompts), *scores, *speeds])
     if len(cells) > 1:
         print_table(cells)
+
+
+def _described(policy: Policy) -> str:
+    cuts = ", ".join(f"{cut.keep:.0%} after layer {cut.layer}" for cut in policy.cuts)
+    if not policy.routing or policy.routing.least_chance is None:
+        return cuts and f"keeps {cuts}"
+    signs = "on weaker signs than the default" if policy.routing.trusting else "where it finds one"
+    return f"keeps the passages that match the question, {signs}, and otherwise {cuts or 'everything'}"
 
 
 def main() -> None:

@@ -7,9 +7,10 @@ from typing import Annotated
 
 from typer import Option
 
-from lazyllm_runtime import LLM
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.errors import needing_extra
+from lazyllm_runtime.model import Model
 from lazyllm_tools.command_line import (
     BackendOption,
     BundleArgument,
@@ -25,7 +26,7 @@ from lazyllm_tools.evaluation.contenders import choose_contenders
 from lazyllm_tools.evaluation.journal import Journal
 from lazyllm_tools.evaluation.records import read_data
 from lazyllm_tools.evaluation.report import ReportFiles, table, write_report
-from lazyllm_tools.evaluation.summary import summarise
+from lazyllm_tools.evaluation.summary import summarise, summarise_shapes
 from lazyllm_tools.evaluation.superposed import LatestCache
 
 
@@ -35,8 +36,8 @@ def evaluate_bundle(
     policy: Annotated[
         list[str] | None,
         Option(
-            help="A policy to compare with dense: a name, a JSON file, JSON text, a baseline such as random:0.5 or "
-            "static:0.5, or superposition:K. May be repeated. Default: the bundle's own."
+            help="A policy to compare with dense: a name, a JSON file, JSON text, a baseline such as bm25:3, "
+            "random:0.5 or static:0.5, or superposition:K. May be repeated. Default: the bundle's own."
         ),
     ] = None,
     tasks: TasksOption = None,
@@ -45,6 +46,8 @@ def evaluate_bundle(
     backend: BackendOption = None,
     device: DeviceOption = None,
     threads: ThreadsOption = None,
+    give_query: Annotated[bool, Option("--give-query", help="Tell the policies each record's 'query'.")] = False,
+    no_kl: Annotated[bool, Option("--no-kl", help="Skip the KL divergence, which may take a second run.")] = False,
 ) -> None:
     """Compare policies' answers and times on the same records. Run it again to resume."""
     with needing_extra("tools"):
@@ -53,10 +56,10 @@ def evaluate_bundle(
     bundle = Bundle(folder)
     manifest = bundle.manifest
     cache = LatestCache()
-    contenders = choose_contenders(policy or [], manifest, cache)
+    contenders = choose_contenders(policy or [], manifest, cache, give_query)
     loaded = read_data(bundle, list(dict.fromkeys(data)), tasks, limit, need_answers=True)
     files = ReportFiles(out)
-    llm = LLM(folder, backend=backend, device=device, threads=threads)
+    model = Model.load(folder, EngineSettings(backend, device, threads))
     setup = {
         "model": manifest.source,
         "dtype": manifest.dtype,
@@ -67,11 +70,14 @@ def evaluate_bundle(
     }
     with progress_bar() as progress, closing(cache):
         journal = Journal(files.journal)
-        outcomes = compare(llm, loaded.records, contenders, journal, repr((setup, manifest.files)), progress)
-    rows = summarise(loaded, outcomes, [each.name for each in contenders])
-    write_report(files.report, setup, contenders, loaded, outcomes, rows)
+        outcomes = compare(
+            model, loaded.records, contenders, journal, repr((setup, manifest.files)), not no_kl, progress
+        )
+    names = [each.name for each in contenders]
+    rows, shape_rows = summarise(loaded, outcomes, names), summarise_shapes(loaded, outcomes, names)
+    write_report(files.report, setup, contenders, loaded, outcomes, rows, shape_rows)
     plot(rows, files.plot)
-    print_table(table(rows))
+    print_table(table([*rows, *shape_rows]))
     print(f"Wrote {files.report} and {files.plot}", file=sys.stderr)
 
 

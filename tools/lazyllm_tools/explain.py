@@ -22,6 +22,8 @@ class Depths(Observer):
     """Watches one request."""
 
     prompt_ids: list[int]
+    reason: str
+    """For the route."""
     prefill: Indices
     """[prompt tokens] How many layers each had passed at the first token."""
     revivals: list[tuple[Indices, Indices]]
@@ -32,6 +34,7 @@ class Depths(Observer):
         depths = sequence.depth[: sequence.plan.prompt_tokens].copy()
         if sequence.length == len(depths):
             self.prompt_ids, self.prefill, self.revivals = sequence.prompt.token_ids.tolist(), depths, []
+            self.reason = sequence.plan.reason
         else:
             revived = np.flatnonzero(depths != self._latest)
             self.revivals.append((revived, depths[revived]))
@@ -51,6 +54,7 @@ def write_explanation(path: Path, model: Model, seen: Depths, completion: Comple
         model=model.manifest.source,
         layers=layers,
         policy=policy,
+        reason=seen.reason,
         stats=completion.stats,
         prefill_share=sum(prefill_depths) / (layers * len(prefill_depths)),
         # Evenly by rank: cuts that are a layer apart must still look different.

@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -14,8 +14,8 @@ from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.model import Model
-from lazyllm_runtime.text.files import read_text
-from lazyllm_runtime.text.prompts import max_prompt_characters
+from lazyllm_runtime.text.files import read_json, read_text
+from lazyllm_runtime.text.prompts import Prompt, max_prompt_characters
 from lazyllm_tools.command_line import (
     BackendOption,
     BundleArgument,
@@ -51,18 +51,40 @@ def run_prompt(
     explain: Annotated[
         Path | None, Option(help="Also write a web page that shows what was pruned and revived.")
     ] = None,
+    system: Annotated[str | None, Option(help="A system message to put before the prompt. Implies --chat.")] = None,
+    messages: Annotated[
+        Path | None, Option(help="A JSON file with a list of chat messages, in place of a prompt.")
+    ] = None,
+    query: Annotated[
+        str | None, Option(help="The text that the answer must address. Default: found in the prompt.")
+    ] = None,
 ) -> None:
     """Generate from a bundle, and print the answer as it comes."""
-    if prompt is None:
-        prompt = _read_prompt(prompt_file, max_prompt_characters(Bundle(folder).manifest.shape.max_context))
-    elif prompt_file is not None:
+    if prompt is not None and prompt_file is not None:
         raise LazyLLMError("give --prompt or --prompt-file, not both")
+    if messages is not None and (prompt, prompt_file) != (None, None):
+        raise LazyLLMError("give --messages or a prompt, not both")
+    most_characters = max_prompt_characters(Bundle(folder).manifest.shape.max_context)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    request: Prompt
+    if messages is not None:
+        request = [*opening, *_read_messages(messages, most_characters)]
+    else:
+        text = _read_prompt(prompt_file, most_characters) if prompt is None else prompt
+        request = [*opening, {"role": "user", "content": text}] if chat or opening else text
     if explain:
         require_replaceable("--explain", explain, PAGE_MARK)
     model, depths = Model.load(folder, EngineSettings(backend, device, threads)), Depths()
-    request = [{"role": "user", "content": prompt}] if chat else prompt
     generation = model.generation(
-        request, max_new_tokens, policy, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
+        request,
+        max_new_tokens,
+        policy,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        stop=stop,
+        query=query,
     )
     with model.engine.observed_by(depths if explain else Observer()):
         for chunk in model.engine.stream(generation):
@@ -72,6 +94,15 @@ def run_prompt(
                 print(json.dumps(asdict(chunk.completion)), flush=True)
             if chunk.completion and explain:
                 write_explanation(explain, model, depths, chunk.completion, policy or "default")
+
+
+def _read_messages(file: Path, max_characters: int) -> list[dict[str, Any]]:
+    name = f"the messages file {file}"
+    content = read_json(file, name, 2 * max_characters)
+    messages = content.get("messages") if isinstance(content, dict) else content  # As in a request's body.
+    if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
+        raise LazyLLMError(f'{name} must hold a list of objects such as {{"role": "user", "content": "Hello"}}')
+    return messages
 
 
 def _read_prompt(file: Path | None, max_characters: int) -> str:

@@ -49,6 +49,8 @@ class Backend(ABC):
 
     batches = False
     """Whether one call takes several sequences."""
+    joins_head = False
+    """Whether it has `run_to_logits`."""
 
     def __init__(self, manifest: Manifest, memory: Memory, tuning: Tuning) -> None:
         """Call it once `_open` works."""
@@ -90,6 +92,10 @@ class Backend(ABC):
         for segment, rows in zip(batch.segments, batch.rows, strict=True):
             self._scatter(hidden[rows], segment.states)
         return self._queries[: len(batch)]
+
+    def run_to_logits(self, layers: range, batch: ForwardBatch) -> tuple[Array, NDArray[np.float32]]:
+        """The last layers and the head in one call: the queries, and logits [rows, vocab]. No state is put back."""
+        raise NotImplementedError
 
     def run_block_sparse(self, layer: int, segment: Segment, choose: ChooseSlots) -> Array:
         """As `run_layers`, but the rows attend only to each other and to the chosen slots.

@@ -24,6 +24,8 @@ class _Entry:
     prefix: CachedPrefix
     place: range
     """In the pool."""
+    repeats: int = 0
+    """How many later prompts took their middle token from here."""
 
 
 def bytes_a_token(manifest: Manifest, layers: int) -> int:
@@ -51,8 +53,22 @@ class PrefixCache:
             stop = entry.start
         return prefixes[::-1]
 
+    def lengths_by_depth(self, token_ids: Indices) -> dict[int, int]:
+        """For each number of layers, how long a start of `token_ids` is known to have passed them."""
+        lengths = {layers: self._longest(layers, token_ids)[1] for layers in self._depths()}
+        return {layers: length for layers, length in lengths.items() if length}
+
+    def repeats(self, token_ids: Indices) -> int:
+        """How many prompts, after the first, have had the same first half."""
+        return sum(entry.repeats for layers in self._depths() for entry in self._at_the_middle(layers, token_ids))
+
+    def holds(self, layers: int, tokens: int) -> bool:
+        return tokens * _numbers_a_token(self._shape, layers) <= len(self._pool)
+
     def add(self, layers: int, token_ids: Indices, fill: Callable[[range, CachedPrefix], None]) -> None:
         """Keep as much of the rest of this prompt as the budget allows."""
+        for repeated in self._at_the_middle(layers, token_ids):
+            repeated.repeats += 1
         chain, start = self._longest(layers, token_ids)
         width = _numbers_a_token(self._shape, layers)
         count = min(len(token_ids) - start, max(map(len, self._gaps(chain))) // width)
@@ -65,6 +81,14 @@ class PrefixCache:
         fill(range(start, start + count), prefix)
         entry = _Entry(layers, token_ids[: start + count], start, chain[0] if chain else None, prefix, place)
         self._entries.insert(len(self._entries) - len(chain), entry)
+
+    def _depths(self) -> list[int]:
+        return sorted({entry.layers for entry in self._entries})
+
+    def _at_the_middle(self, layers: int, token_ids: Indices) -> list[_Entry]:
+        """The entry that has the middle token, if one does."""
+        chain, length = self._longest(layers, half := token_ids[: len(token_ids) // 2 + 1])
+        return chain[:1] if length == len(half) else []
 
     def _gaps(self, entries: list[_Entry]) -> list[range]:
         edges = [0, *sorted(edge for each in entries for edge in (each.place.start, each.place.stop)), len(self._pool)]

@@ -45,12 +45,15 @@ class Generation(Request[Chunk]):
         return Chunk(self._text.text[shown:], token, completion)
 
     def _completion(self, sequence: Sequence, ended: bool) -> Completion:
+        stats = self._stats(sequence)
+        self._text.finish()
+        return Completion(self._text.text, self.generated, "stop" if ended or self._text.stopped else "length", stats)
+
+    def _stats(self, sequence: Sequence) -> Stats:
         plan, reused = self.prompt.plan, self._reused_tokens
+        count, reused_layers = plan.prompt_tokens, len(plan.stages[0].layers) if reused else 0
         prefill = [
             stage.prefill_tokens - reused * (stage is plan.stages[0]) for stage in plan.stages for _ in stage.layers
         ]
-        rows = int(np.sum(sequence.depth[: plan.prompt_tokens])) - reused * len(plan.stages[0].layers)
-        computed = rows / (plan.prompt_tokens * len(prefill))
-        stats = Stats(self._ttft_s, self.stopwatch.seconds, plan.prompt_tokens, prefill, computed, reused)
-        self._text.finish()
-        return Completion(self._text.text, self.generated, "stop" if ended or self._text.stopped else "length", stats)
+        computed = (int(np.sum(sequence.depth[:count])) - reused * reused_layers) / (count * len(prefill))
+        return Stats(self._ttft_s, self.stopwatch.seconds, count, prefill, computed, reused, plan.route, reused_layers)

@@ -87,19 +87,28 @@ class Runner:
     def _fit_the_head(self, works: Sequence[HeadWork]) -> bool:
         return self._backend.batches and sum(len(work.states) for work in works) <= self._backend.head_rows
 
+    def _can_join_head(self, works: Sequence[LayerWork], stop: int) -> bool:
+        ready = all(work.head_follows and work.layers.stop == stop for work in works)
+        return ready and self._backend.joins_head and len(works) <= self._backend.head_rows
+
     def _run_layers(self, stops: Sequence[int], batch: dict[Task, LayerWork]) -> int:
         works = list(batch.values())
         forward, start = ForwardBatch([work.segment for work in works]), works[0].layers.start
         most_layers = max(1, self.turn_size // _CALLS_A_TURN // len(forward))
         stop = min(start + most_layers, *stops, *(work.layers.stop for work in works))
+        logits = None
         if works[0].choose_slots:
             queries = self._backend.run_block_sparse(start, works[0].segment, works[0].choose_slots)
+        elif self._can_join_head(works, stop):
+            queries, logits = self._backend.run_to_logits(range(start, stop), forward)
         else:
             queries = self._backend.run_layers(range(start, stop), forward)
         # A task that resumes may embed or score, but runs no layer, so the queries hold for all of them.
         for (task, work), rows in zip(batch.items(), forward.rows, strict=True):
             if stop == work.layers.stop:
                 task.resume(queries[rows])
+                if logits is not None and task.work:
+                    task.resume(logits[rows])
             else:
                 task.work = replace(work, layers=range(stop, work.layers.stop))
         return len(forward) * (stop - start)

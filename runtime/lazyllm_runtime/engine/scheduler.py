@@ -3,7 +3,7 @@
 from bisect import insort
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lazyllm_runtime.backends.base import Backend
@@ -14,6 +14,7 @@ from lazyllm_runtime.engine.request import Request
 from lazyllm_runtime.engine.runner import Runner, Task
 from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_runtime.errors import memory_error, not_finite_error
+from lazyllm_runtime.routing.warm_prefix import plan_given_cache
 
 _PATIENCE = 4
 """Later requests may overtake a prefill until they have had this many times its own work."""
@@ -53,10 +54,13 @@ class Scheduler:
         """In rows x layers of prefill."""
 
     def add(self, request: Request[Any]) -> None:
+        if self.prefix_cache:
+            warm = plan_given_cache(request.prompt.plan, request.prompt.shareable_ids(), self.prefix_cache)
+            if self.pool.most_bytes(warm) <= self.pool.budget_bytes:
+                request.prompt = replace(request.prompt, plan=warm)
         plan = request.prompt.plan
         reused = sum(map(len, request.prompt.cached_prefixes(self.prefix_cache)))
-        work = sum(stage.prefill_tokens * len(stage.layers) for stage in plan.stages)
-        work -= reused * len(plan.stages[0].layers)
+        work = plan.prefill_work - reused * len(plan.stages[0].layers)
         self._arrivals += 1
         insort(self.waiting, _Entry(self._clock + _PATIENCE * work, self._arrivals, request, plan.prefill_slots()))
 

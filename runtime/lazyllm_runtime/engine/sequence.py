@@ -94,13 +94,14 @@ class Sequence:
                 layers, start = range(start, layer + 1), layer + 1
                 sparse = blocks and layer > 0 and not self.backend.manifest.attention[layer].sliding_window
                 choose = partial(blocks.choose, layer, segment.metadata.first_slot) if blocks and sparse else None
-                queries = yield LayerWork(layers, segment, choose)
+                head_follows = not self._prefilling and len(tokens) == 1 and start == self.backend.manifest.shape.layers
+                queries = yield LayerWork(layers, segment, choose, head_follows)
                 attention = AttentionView(self.backend, layer, segment, queries, slots)
                 self._observer.computed(self, layers, segment.metadata, attention)
                 if read:
                     with self._observer.selecting():
                         self._selector.read(attention)
-        if self._prefilling and self._prefix_cache and stage.layers.start == 0:
+        if self._prefilling and self._prefix_cache and stage.layers.stop == self.plan.unpruned_layers.stop:
             self._prefix_cache.add(stage.layers.stop, self.prompt.shareable_ids(), self._copy_prefix)
 
     def _prune(self, stage: Stage, selected: Mask) -> None:
@@ -142,7 +143,7 @@ class Sequence:
         self.depth[: self.length], self.reused_tokens = stage.layers.stop, self.length
 
     def _copy_prefix(self, tokens: range, into: CachedPrefix) -> None:
-        self.caches.kv_cache.read(self.plan.stages[0].layers, tokens, into.keys_and_values)
+        self.caches.kv_cache.read(self.plan.unpruned_layers, tokens, into.keys_and_values)
         if into.states is not None:
             into.states[:] = self.caches.aux_cache.states[tokens.start : tokens.stop]
 

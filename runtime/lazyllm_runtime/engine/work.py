@@ -19,6 +19,8 @@ class LayerWork:
     segment: Segment
     choose_slots: ChooseSlots | None = None
     """For block-sparse attention, in a single layer."""
+    head_follows: bool = False
+    """Whether it is one row, whose logits are the next thing asked for and the last use of its state."""
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,29 @@
 """What a policy comes to for one prompt: its stages, and how many tokens each can hold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lazyllm_runtime.pruning.policy import Policy, kept_count
 from lazyllm_runtime.pruning.scorers import scorer_kinds
 
+DENSE_ROUTE, CUTS_ROUTE, SPARSE_ROUTE = "dense", "cuts", "critiprefill"
+PASSAGES_ROUTE, CACHED_ROUTE = "passages", "cached"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Stage:
     """Layers with no cut between them, so they compute the same tokens."""
 
     layers: range
     prefill_tokens: int
     keep_count: int | None
-    """How many unprotected prompt tokens go on after the last layer; None at the end of the model."""
+    """How many unprotected prompt tokens go on after the last layer; None if no cut follows."""
+    chosen: NDArray[np.bool_] | None = None
+    """[prompt tokens] Those that go on, if the router has decided that and no scorer is needed."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,22 @@ class Plan:
     candidates: slice
     """The prompt tokens that a cut may drop. The last is never one."""
     stages: Sequence[Stage]
+    route: str = DENSE_ROUTE
+    reason: str = ""
+    """Why a policy with routing took that route."""
 
     @property
     def cut_layers(self) -> list[int]:
-        return [stage.layers[-1] for stage in self.stages[:-1]]
+        return [stage.layers[-1] for stage in self.stages if stage.keep_count is not None]
+
+    @property
+    def unpruned_layers(self) -> range:
+        return range(self.cut_layers[0] + 1 if self.cut_layers else self.stages[-1].layers.stop)
+
+    @property
+    def prefill_work(self) -> int:
+        """In tokens x layers, with nothing cached."""
+        return sum(stage.prefill_tokens * len(stage.layers) for stage in self.stages)
 
     @property
     def selects_as_published(self) -> bool:
@@ -38,7 +58,7 @@ class Plan:
 
     @property
     def revives(self) -> bool:
-        return len(self.stages) > 1 and self.policy.revive != 0
+        return bool(self.cut_layers) and self.policy.revive != 0
 
     @property
     def observation_window(self) -> int:
@@ -86,7 +106,26 @@ def make_plan(policy: Policy, layer_count: int, prompt_tokens: int, decode_steps
         Stage(range(start, stop), tokens[start], kept_before_layer.get(stop))
         for start, stop in pairwise([*tokens, layer_count])
     ]
-    return Plan(policy, prompt_tokens, decode_steps, candidates, stages)
+    plan = Plan(policy, prompt_tokens, decode_steps, candidates, stages)
+    if plan.cut_layers:
+        return replace(plan, route=CUTS_ROUTE)
+    return replace(plan, route=SPARSE_ROUTE) if plan.sparse_segments(prompt_tokens) else plan
+
+
+def passage_plan(plan: Plan, kept: NDArray[np.bool_], reason: str) -> Plan:
+    """The same request with one cut, after the first layer, which only the tokens in `kept` pass. None is revived."""
+    count, layer_count, kept_count = plan.prompt_tokens, plan.stages[-1].layers.stop, int(kept.sum())
+    stages = [Stage(range(1), count, kept_count - 1, kept), Stage(range(1, layer_count), kept_count, None)]
+    policy = Policy(revive=0, critiprefill=plan.policy.critiprefill, routing=plan.policy.routing)
+    return Plan(policy, count, plan.decode_steps, slice(0, count - 1), stages, PASSAGES_ROUTE, reason)
+
+
+def cached_plan(plan: Plan, cached_layers: int) -> Plan:
+    """The same request with no cut. It starts from a prefix that has passed `cached_layers`."""
+    count, edges = plan.prompt_tokens, sorted({0, cached_layers, plan.stages[-1].layers.stop})
+    stages = [Stage(range(start, stop), count, None) for start, stop in pairwise(edges)]
+    reason = "most of the prompt has been seen before"
+    return Plan(Policy(), count, plan.decode_steps, slice(0, count - 1), stages, CACHED_ROUTE, reason)
 
 
 def _drops_tokens(keep_count: int, candidates: int) -> bool:

@@ -89,6 +89,22 @@ class CritiPrefill:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Lets a policy choose for each request among whole passages, its own cuts, and a cached prefix."""
+
+    least_chance: float | None = 0.06
+    """A passage is kept if its chance of holding the answer is at least this. None: no passage is ever dropped."""
+    trusting: bool = False
+    """Whether the caller vouches that a few passages hold the answer, so that weak signs of it are enough."""
+
+    def __post_init__(self) -> None:
+        if self.least_chance is not None:
+            object.__setattr__(self, "least_chance", require_share("least_chance", self.least_chance))
+        if not isinstance(self.trusting, bool):
+            raise LazyLLMError(f"trusting must be true or false, not {reprlib.repr(self.trusting)}")
+
+
+@dataclass(frozen=True)
 class Policy:
     """Cuts, held in layer order. With none, this is the dense model; with nothing else, LazyLLM as published."""
 
@@ -103,10 +119,12 @@ class Policy:
     critiprefill: CritiPrefill | None = None
     taper_from: int = 0
     """Past this many prompt tokens, what the cuts keep grows only with the square root of the length. 0: never."""
+    routing: Routing | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.critiprefill, CritiPrefill | None):
-            raise LazyLLMError("a Policy's critiprefill must be a CritiPrefill")
+        for name, section in _SECTIONS.items():
+            if not isinstance(getattr(self, name), section | None):
+                raise LazyLLMError(f"a Policy's {name} must be a {section.__name__}")
         for name, kind in ("cuts", Cut), ("scorers", Scorer):
             if not _is_list(items := getattr(self, name)) or not all(isinstance(item, kind) for item in items):
                 raise LazyLLMError(f"a Policy's {name} must be a list of {kind.__name__}")
@@ -130,6 +148,9 @@ class Policy:
             raise LazyLLMError(f"the policy cuts at layer {first_cut}, before any of its scorers' heads")
 
 
+_SECTIONS: dict[str, Any] = {"critiprefill": CritiPrefill, "routing": Routing}
+
+
 def kept_count(cut: Cut, prompt_tokens: int, taper_from: int = 0) -> int:
     if 0 < taper_from < prompt_tokens:
         prompt_tokens = math.isqrt(taper_from * prompt_tokens)
@@ -139,10 +160,10 @@ def kept_count(cut: Cut, prompt_tokens: int, taper_from: int = 0) -> int:
 
 def policy_from_json(content: object) -> Policy:
     given = dict(require_fields("the policy", content, [], [field.name for field in fields(Policy)]))
-    if given.get("critiprefill") is not None:
-        names = [field.name for field in fields(CritiPrefill)]
-        given["critiprefill"] = CritiPrefill(**require_fields("critiprefill", given["critiprefill"], [], names))
-    elif "cuts" not in given:
+    sections = {name: section for name, section in _SECTIONS.items() if given.get(name) is not None}
+    for name, section in sections.items():
+        given[name] = section(**require_fields(name, given[name], [], [field.name for field in fields(section)]))
+    if not sections and "cuts" not in given:
         raise LazyLLMError("the policy lacks the field 'cuts'")
     for name, kind in ("cuts", Cut), ("scorers", Scorer):
         if not _is_list(items := given.get(name, [])):
@@ -159,7 +180,7 @@ def policy_to_json(policy: Policy) -> dict[str, Any]:
     """What `policy_from_json` reads, without the fields that are at their defaults."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, Policy | Scorer | Cut | CritiPrefill):
+        if isinstance(value, Policy | Scorer | Cut | CritiPrefill | Routing):
             given = ((field, getattr(value, field.name)) for field in fields(value))
             return {field.name: plain(item) for field, item in given if item != field.default}
         return [plain(item) for item in value] if _is_list(value) else value

@@ -17,7 +17,7 @@ DENSE, PAPER, DEFAULT, RETRIEVAL = "dense", "paper", "default", "retrieval"
 CRITIPREFILL = "critiprefill"
 UNCALIBRATED = (
     "this bundle is not calibrated, so it defaults to the 'paper' policy, which can change answers; "
-    "lazyllm-calibrate fits a safe one, and the 'dense' policy prunes nothing"
+    "lazyllm-calibrate fits a better one, and the 'dense' policy prunes nothing"
 )
 
 

@@ -18,11 +18,26 @@ _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75
 
 
 def match_scores(question: str, documents: Sequence[str]) -> list[float]:
-    counts = [Counter(map(_stem, _words(document))) for document in documents]
+    asked = [_stem(word) for word in _words(question) if not _FUNCTION_WORDS.fullmatch(word)]
+    return bm25(asked, [Counter(map(_stem, _words(document))) for document in documents])
+
+
+def content_terms(text: str) -> list[str]:
+    """Without function words, and stemmed. A word with a digit may be an identifier, so it stays whole."""
+    return [word if has_digit(word) else _stem(word) for word in _words(text) if not _FUNCTION_WORDS.fullmatch(word)]
+
+
+def has_digit(word: str) -> bool:
+    return not word.isalpha() and any(map(str.isdigit, word))
+
+
+def rarity_of(holders: int, documents: int) -> float:
+    return math.log((documents + 1) / (holders + 0.5))
+
+
+def bm25(asked: Sequence[str], counts: Sequence[Counter[str]]) -> list[float]:
     mean_length = sum(each.total() for each in counts) / len(counts) or 1
-    asked = dict.fromkeys(_stem(word) for word in _words(question) if not _FUNCTION_WORDS.fullmatch(word))
-    holders = {stem: sum(stem in each for each in counts) for stem in asked}
-    rarity = {stem: math.log((len(counts) + 1) / (held + 0.5)) for stem, held in holders.items()}
+    rarity = {term: rarity_of(sum(term in each for each in counts), len(counts)) for term in dict.fromkeys(asked)}
 
     def score(own: Counter[str]) -> float:
         half_point = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * own.total() / mean_length)

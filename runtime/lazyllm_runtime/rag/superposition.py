@@ -98,7 +98,10 @@ class Superposition:
         computed = len(self._candidates) * len(self._question) + len(self._closing) + (0 if stored else needed)
         per_layer = [computed] * self._extender.shape.layers
         times = joined.stats.ttft_s, joined.stats.total_s
-        stats = Stats(*times, prompt_tokens, per_layer, computed / prompt_tokens, needed if stored else 0)
+        reused, reused_layers = (needed, len(per_layer)) if stored else (0, 0)
+        stats = Stats(
+            *times, prompt_tokens, per_layer, computed / prompt_tokens, reused, "superposition", reused_layers
+        )
         return Answer(joined.text, joined.token_ids, joined.finish_reason, stats, self._chosen)
 
     def _warn_if_squeezed(self, path: _Path) -> None:

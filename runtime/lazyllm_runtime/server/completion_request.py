@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_number
-from lazyllm_runtime.model import SamplingOptions
+from lazyllm_runtime.model import RequestOptions
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import named_policy, resolve_policy
+from lazyllm_runtime.routing.router import check_query
 from lazyllm_runtime.server.api_errors import ApiError, unsupported
 from lazyllm_runtime.server.settings import Settings
 from lazyllm_runtime.text.files import parse_json
@@ -55,7 +56,7 @@ class CompletionRequest:
     max_new_tokens: int | None
     """None for as many as there is room for."""
     policy: Policy
-    sampling: SamplingOptions
+    options: RequestOptions
     stream: bool
     stream_usage: bool
 
@@ -72,12 +73,13 @@ def read_request(body: bytes, chat: bool, settings: Settings, manifest: Manifest
         prompt,
         fields.take("max_completion_tokens", _count, max_new_tokens) if chat else max_new_tokens,
         fields.take("policy", lambda _, policy: _policy(policy, manifest), settings.policy),
-        SamplingOptions(
+        RequestOptions(
             temperature=temperature if top_p else 0,  # An empty nucleus leaves the best token.
             top_p=top_p or None,
             top_k=fields.take("top_k", _count, None),
             seed=fields.take("seed", lambda name, seed: require_integer(name, seed, -(2**63)) % 2**64, None),
             stop=fields.take("stop", _stop, None),
+            query=fields.take("query", lambda _, query: check_query(query), None),
         ),
         fields.take("stream", _flag, False),
         fields.take("stream_options", _wants_usage, False),

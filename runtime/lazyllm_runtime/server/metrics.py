@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.results import Completion
+from lazyllm_runtime.server.replies import cached_tokens
 
 _SECONDS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300
 _SHARES = [tenths / 10 for tenths in range(1, 11)]
@@ -24,7 +25,8 @@ class Metrics:
         self.requests = counter("requests", "Completion requests, by HTTP status; 499 if the client left", "status")
         self.generated_tokens = counter("generated_tokens", "Tokens generated")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests")
-        self._reused_tokens = counter("reused_prompt_tokens", "Prompt tokens that came from the prefix cache")
+        self._reused_tokens = counter("reused_prompt_tokens", "Work that the prefix cache saved, in tokens")
+        self._routes = counter("routes", "Finished requests, by what the policy chose for them", "route")
         self.first_token = Histogram(
             "lazyllm_time_to_first_token_seconds", "With the wait in the queue", buckets=_SECONDS, registry=registry
         )
@@ -36,7 +38,8 @@ class Metrics:
 
     def record(self, completion: Completion) -> None:
         self._prompt_tokens.inc(completion.stats.prompt_tokens)
-        self._reused_tokens.inc(completion.stats.reused_tokens)
+        self._reused_tokens.inc(cached_tokens(completion.stats))
+        self._routes.labels(completion.stats.route).inc()
         self._computed.observe(completion.stats.prompt_computed)
 
 

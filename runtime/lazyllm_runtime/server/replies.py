@@ -6,7 +6,7 @@ from time import time
 from typing import Any
 from uuid import uuid4
 
-from lazyllm_runtime.results import Chunk, Completion
+from lazyllm_runtime.results import Chunk, Completion, Stats
 from lazyllm_runtime.server.completion_request import CompletionRequest
 
 
@@ -60,5 +60,14 @@ def _usage(completion: Completion) -> dict[str, Any]:
         "prompt_tokens": stats.prompt_tokens,
         "completion_tokens": generated,
         "total_tokens": stats.prompt_tokens + generated,
-        "prompt_tokens_details": {"cached_tokens": stats.reused_tokens},
+        "prompt_tokens_details": {
+            "cached_tokens": cached_tokens(stats),
+            "route": stats.route,
+            "computed_share": round(stats.prompt_computed, 4),
+        },
     }
+
+
+def cached_tokens(stats: Stats) -> int:
+    """The work that the prefix cache saved, in whole tokens: one that had passed half the layers counts as half."""
+    return stats.reused_tokens * stats.reused_layers // len(stats.prefill_tokens_per_layer)

@@ -60,7 +60,7 @@ class Service:
             min(filter(None, limits)),
             request.policy,
             within_pool=request.max_new_tokens is None,
-            **request.sampling,
+            **request.options,
         )
         try:
             return await asyncio.wrap_future(self._checker.submit(prepare))

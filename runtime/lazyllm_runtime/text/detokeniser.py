@@ -2,7 +2,9 @@
 
 import re
 import reprlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -18,6 +20,12 @@ def token_texts(tokenizer: Tokenizer | None, token_ids: Sequence[int]) -> list[s
         return [f"{token} " for token in token_ids]
     decoder = DecodeStream(skip_special_tokens=False)
     return [decoder.step(tokenizer, token) or "" for token in token_ids]
+
+
+def find_tokens(texts: Sequence[str], wanted: str) -> slice | None:
+    """The first tokens that spell `wanted`, given each token's text."""
+    start, ends = "".join(texts).find(wanted), list(accumulate(map(len, texts)))
+    return slice(bisect_right(ends, start), bisect_left(ends, start + len(wanted)) + 1) if start >= 0 else None
 
 
 class TextStream:

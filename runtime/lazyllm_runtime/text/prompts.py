@@ -52,12 +52,13 @@ class PromptEncoder:
                 items + reply_start, add_special_tokens=not (start_token and items.startswith(start_token))
             )
         elif isinstance(items[0], Mapping):
-            if not self._chat_template:
-                raise LazyLLMError("this bundle has no chat template, or an empty one; give the prompt as plain text")
-            items = self._tokenize(
-                render_chat(self._chat_template, items, self._special_tokens) + reply_start, add_special_tokens=False
-            )
+            items = self._tokenize(self.render(items) + reply_start, add_special_tokens=False)
         return self._checked(items)
+
+    def render(self, messages: Messages) -> str:
+        if not self._chat_template:
+            raise LazyLLMError("this bundle has no chat template, or an empty one; give the prompt as plain text")
+        return render_chat(self._chat_template, messages, self._special_tokens)
 
     @property
     def writes_the_date(self) -> bool:
@@ -70,8 +71,7 @@ class PromptEncoder:
         if not self._chat_template:
             return self._checked(self._tokenize(text, add_special_tokens=True, name=name), name), "\n"
         mark = uuid4().hex
-        chat = render_chat(self._chat_template, [{"role": "user", "content": text + mark}], self._special_tokens)
-        opening, _, closing = chat.partition(mark)
+        opening, _, closing = self.render([{"role": "user", "content": text + mark}]).partition(mark)
         return self.piece(opening, name), closing
 
     def piece(self, text: str, name: str = "the prompt") -> list[int]:

@@ -49,7 +49,9 @@ def of_lengths(bundle: Bundle, lengths: list[int], count: int) -> list[Workload]
         generator = random.Random(seed)
         tokens = [] if tokenizer else generator.choices(range(bundle.manifest.shape.vocab_size), k=max(lengths))
         while tokenizer and len(tokens) < max(lengths):
-            tokens += tokenizer.encode(probes.question(generator, _PROBE_CHARACTERS).text, add_special_tokens=False).ids
+            tokens += tokenizer.encode(
+                probes.question(probes.ASKED_LAST, generator, _PROBE_CHARACTERS).text, add_special_tokens=False
+            ).ids
         texts.append(tokens)
     return [Workload("", [tokens[-length:] for tokens in texts]) for length in lengths]
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from statistics import fmean
@@ -9,25 +10,37 @@ from statistics import fmean
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.plan import CUTS_ROUTE, PASSAGES_ROUTE
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import DEFAULT, RETRIEVAL
-from lazyllm_tools.calibration.budget import Budget, cpu_prefill_seconds
-from lazyllm_tools.calibration.cases import ANSWER_TOKENS, PROBE_TOKENS, ROUND, ProbeCase, RecordCase, probe_cases
-from lazyllm_tools.calibration.ladders import SHORTEST_PRUNED_PROMPT, default_ladder, full_ladder, retrieval_ladder
-from lazyllm_tools.calibration.search import Fit, Limit, search
+from lazyllm_tools.calibration.budget import Budget, cpu_prefill_seconds, layer_weights
+from lazyllm_tools.calibration.cases import ANSWER_TOKENS, PROBE_TOKENS, ROUND, Case, ProbeCase, RecordCase, probe_cases
+from lazyllm_tools.calibration.ladders import (
+    SHORTEST_PRUNED_PROMPT,
+    default_ladder,
+    full_ladder,
+    routing_ladder,
+    with_routing,
+)
+from lazyllm_tools.calibration.probes import LOOKUP, QUESTION
+from lazyllm_tools.calibration.search import Fit, Limit, Search
 from lazyllm_tools.calibration.survey import AttentionRecorder, Survey
 from lazyllm_tools.evaluation.records import Record
 
 FEWEST_RECORDS = 9
 
-# Probes are few, and the ladders are cautious already, so held-out probes overrule only on a plain loss.
-_LIMITS = {DEFAULT: Limit(3, 0, -2), RETRIEVAL: Limit(2, 0, -2)}
-_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 3, 5, 30
-_SHORT_WAIT_S = 180
-"""A machine that can do more than the usual rounds in this time does."""
-_PASSES_PER_PROBE = 3
+# Probes are few, so the held-out ones alone overrule only by more than their noise.
+_CUTS_LIMIT, _PASSAGES_LIMIT = Limit(3, 0, -1), Limit(2, 0, -1)
+_ROUNDS, _ROUNDS_IF_LARGE = 4, 2
+"""Half are held out. The number never follows the clock, so a busy machine fits the same policies as an idle one."""
+_LARGE_WEIGHTS = 10**9
+"""On a CPU."""
+_SURVEY_ROUNDS = 2
+"""With the user's records."""
+_CUTS_PASSES, _PASSAGES_PASSES = 0.8, 0.4
+_PASSES_PER_PROBE = 1.8
 _PASSES_PER_RECORD = 5
-"""Dense passes' worth of time, over the whole search."""
+"""Dense passes' worth of time: for one case on each route, and for each over the whole calibration."""
 _LEAST_DENSE_SCORE = 10
 
 
@@ -42,28 +55,32 @@ class Calibrator:
 
     def fit_to_probes(self) -> dict[str, Fit]:
         if reason := self._reason_not_to_prune():
-            return dict.fromkeys(_LIMITS, Fit(Policy(), note=reason))
-        fewest_passes = _FEWEST_ROUNDS * len(ROUND) * _PASSES_PER_PROBE
-        cases = probe_cases(self._model_if_affordable(fewest_passes), self._probe_tokens)
-        fitting = list(islice(cases, len(ROUND)))
-        pass_s = self._look(fitting, 0, fewest_passes)
-
-        round_s = pass_s * len(ROUND) * _PASSES_PER_PROBE
-        wanted = max(_USUAL_ROUNDS, min(_MOST_ROUNDS, int(_SHORT_WAIT_S / round_s)))
-        rounds = max(_FEWEST_ROUNDS, min(wanted, int(self._budget.left_s / round_s)))
-        held_out_rounds = rounds * 2 // 5
-        fitting += islice(cases, (rounds - held_out_rounds - 1) * len(ROUND))
-        self._look(fitting, len(ROUND), 0)
-        held_out = list(islice(cases, held_out_rounds * len(ROUND)))
-
+            return dict.fromkeys([DEFAULT, RETRIEVAL], Fit(Policy(), note=reason))
+        is_large = self._on_cpu and layer_weights(self._manifest) > _LARGE_WEIGHTS
+        count = (_ROUNDS_IF_LARGE if is_large else _ROUNDS) * len(ROUND)
+        model = self._model_if_affordable(count * _PASSES_PER_PROBE)
+        cases = list(islice(probe_cases(model, self._probe_tokens), count))
+        fitting, held_out = cases[: count // 2], cases[count // 2 :]
+        for_cuts = self._search("the cuts", _for_cuts(fitting), _for_cuts(held_out), _CUTS_LIMIT, _CUTS_PASSES)
+        asking = ([case for case in part if case.kind in (QUESTION, LOOKUP)] for part in (fitting, held_out))
+        for_passages = self._search("dropping passages", next(asking), next(asking), _PASSAGES_LIMIT, _PASSAGES_PASSES)
+        self._budget.expect(count)
+        self._look(fitting, count * _PASSES_PER_PROBE)
         if fmean(case.dense.score for case in fitting if case.probe.answer) < _LEAST_DENSE_SCORE:
             reason = "the dense model answers too few probes to show what is safe, so it stays dense"
-            return dict.fromkeys(_LIMITS, Fit(Policy(), note=reason))
-        questions = ([case for case in part if case.evidence] for part in (fitting, held_out))
-        return {
-            DEFAULT: self._search(DEFAULT, default_ladder(self._survey, self._shape), fitting, held_out),
-            RETRIEVAL: self._search(RETRIEVAL, retrieval_ladder(self._survey, self._shape), *questions),
-        }
+            return dict.fromkeys([DEFAULT, RETRIEVAL], Fit(Policy(), note=reason))
+        for case in held_out:
+            self._budget.step("Dense answers")
+            _ = case.dense
+        cuts, passages = for_cuts.climb(default_ladder(self._survey, self._shape)), for_passages.climb(routing_ladder())
+        routes = {CUTS_ROUTE: cuts, PASSAGES_ROUTE: passages}
+        default = Fit(
+            with_routing(cuts.policy, passages.policy, trusting=False),
+            [replace(row, route=route) for route, fit in routes.items() for row in fit.held_out],
+            "; ".join(filter(None, [cuts.note, passages.note])),
+            [*cuts.warnings, *passages.warnings],
+        )
+        return {DEFAULT: default, RETRIEVAL: Fit(with_routing(cuts.policy, passages.policy, trusting=True))}
 
     def fit_to_records(self, name: str, records: Sequence[Record], max_loss: float) -> Fit:
         if len(records) < FEWEST_RECORDS:
@@ -72,18 +89,20 @@ class Calibrator:
             )
         if reason := self._reason_not_to_prune():
             return Fit(Policy(), note=reason)
-        survey_probes = 3 * len(ROUND)
+        survey_probes = _SURVEY_ROUNDS * len(ROUND)
         mean_length = fmean(len(record.prompt) for record in records) / self._probe_tokens
         fewest_passes = survey_probes + FEWEST_RECORDS * _PASSES_PER_RECORD * mean_length
         model = self._model_if_affordable(fewest_passes)
-        self._look(list(islice(probe_cases(model, self._probe_tokens), survey_probes)), 0, fewest_passes)
+        self._budget.expect(survey_probes)
+        self._budget.expect(2 * len(records), mean_length)  # Dense, and one candidate.
+        self._look(list(islice(probe_cases(model, self._probe_tokens), survey_probes)), fewest_passes)
 
         cases: list[RecordCase] = []
         allowed_s = self._budget.left_s / _PASSES_PER_RECORD
         for record in random.Random(0).sample(records, len(records)):
             if allowed_s < 0 and len(cases) >= FEWEST_RECORDS:
                 break
-            self._budget.step("Dense answers", len(cases), len(records))
+            self._budget.step("Dense answers", mean_length)
             cases.append(RecordCase(model, record))
             allowed_s -= cases[-1].dense.total_s
 
@@ -91,17 +110,24 @@ class Calibrator:
             advice = "too little to show what is safe, so it stays dense; check the task's template and metric"
             return Fit(Policy(), note=f"the dense model scores {score:.1f} of 100 on these prompts, {advice}")
         longest = max(len(case.prompt) for case in cases)
-        ladder = full_ladder(self._survey, self._shape)
-        ladder = [policy for policy in ladder if longest > max(policy.min_keep, policy.min_prompt_tokens)]
+        work = {
+            policy: sum(model.plan(case.prompt, policy, 0).plan.prefill_work for case in cases)
+            for policy in full_ladder(self._survey, self._shape)
+        }
+        dense_work = self._shape.layers * sum(len(case.prompt) for case in cases)
+        ladder = sorted((policy for policy in work if work[policy] < dense_work), key=work.__getitem__)
         if not ladder:
             return Fit(
                 Policy(), note=f"at up to {longest} tokens, the prompts are too short to prune, so it stays dense"
             )
         third = len(cases) // 3
-        fit = search(name, ladder, cases[third:], cases[:third], Limit(max_loss, 1, 0), self._budget)
+        self._budget.expect(len(cases) - 2 * len(records), mean_length)
+        fit = self._search(repr(name), cases[third:], cases[:third], Limit(max_loss, 1), mean_length).climb(ladder)
+        if fit.policy == Policy():
+            fit = replace(fit, note=f"{fit.note}, so it stays dense")
         if len(cases) < len(records):
             used = f"the time budget allowed {len(cases)} of the {len(records)} prompts"
-            fit = Fit(fit.policy, fit.held_out, "; ".join(filter(None, [fit.note, used])))
+            fit = replace(fit, note="; ".join(filter(None, [fit.note, used])))
         return fit
 
     def _reason_not_to_prune(self) -> str | None:
@@ -118,17 +144,25 @@ class Calibrator:
     def _model(self) -> Model:
         return self._load()
 
-    def _look(self, cases: Sequence[ProbeCase], start: int, passes_to_come: float) -> float:
-        """Survey the cases from `start` on. Returns the seconds of a dense pass."""
+    def _look(self, cases: Sequence[ProbeCase], passes_in_all: float) -> None:
         times = []
-        for index, case in enumerate(cases[start:], start):
-            self._budget.step("Watching the dense model", index, len(cases))
+        for case in cases:
+            self._budget.step("Watching the dense model")
             with self._model.engine.observed_by(recorder := AttentionRecorder()):
                 times.append(case.dense.total_s)
             self._survey.add(case, recorder.attention)
             if len(times) > 1:  # The first pass is a warm-up.
-                self._budget.require((passes_to_come - len(times)) * min(times))
-        return fmean(times[1:])
+                self._budget.require((passes_in_all - len(times)) * min(times))
 
-    def _search(self, name: str, ladder: list[Policy], fitting: list[ProbeCase], held_out: list[ProbeCase]) -> Fit:
-        return search(name, ladder, fitting, held_out, _LIMITS[name], self._budget)
+    def _search(
+        self, name: str, fitting: Sequence[Case], held_out: Sequence[Case], limit: Limit, passes: float
+    ) -> Search:
+        self._budget.expect(len(fitting) + len(held_out), passes)
+        return Search(name, fitting, held_out, limit, self._budget, passes)
+
+
+def _for_cuts(cases: Sequence[ProbeCase]) -> list[ProbeCase]:
+    """Questions seldom take the cuts, so half of them will do: every shape, once in two rounds."""
+    questions = [case for case in cases if case.kind == QUESTION]
+    shapes = len({case.shape for case in questions})
+    return [case for case in cases if case not in questions[max(shapes, len(questions) // 2) :]]

@@ -1,9 +1,9 @@
 """A case is one prompt on which a policy can be scored and timed: a probe, or one of the user's records."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, cycle
 from time import perf_counter
 
@@ -13,14 +13,20 @@ from lazyllm_runtime.engine.request import Logits
 from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.pruning.policy import Policy
-from lazyllm_runtime.text.detokeniser import token_texts
+from lazyllm_runtime.text.detokeniser import find_tokens, token_texts
 from lazyllm_tools.calibration import probes
 from lazyllm_tools.evaluation.metrics import opening_line, rouge_l
 from lazyllm_tools.evaluation.records import Record
 
 PROBE_TOKENS = 1024
 ANSWER_TOKENS = 20
-ROUND = (probes.question, probes.labelling) * 2 + (probes.question, probes.lookup, probes.writing)
+ROUND: tuple[Callable[[random.Random, int], probes.Probe], ...] = (
+    *(partial(probes.question, shape) for shape in probes.SHAPES),
+    probes.system_fact,
+    probes.lookup,
+    *[probes.labelling] * 4,
+    probes.writing,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Measure:
 
 class Case:
     kind: str
+    shape: str = ""
     prompt: list[int]
 
     @cached_property
@@ -55,7 +62,7 @@ class ProbeCase(Case):
     """
 
     def __init__(self, model: Model, probe: probes.Probe, prompt: list[int], reply: list[int]) -> None:
-        self.kind, self.prompt, self.probe = probe.kind, prompt, probe
+        self.kind, self.shape, self.prompt, self.probe = probe.kind, probe.shape, prompt, probe
         self._model, self._reply = model, reply
         self._counted = slice(None)
 
@@ -103,18 +110,14 @@ class ProbeCase(Case):
         return 100 * float(np.mean(chances) if self.probe.answer is None else np.prod(chances[self._counted]))
 
     def _find(self, text: str | None, token_ids: list[int]) -> slice | None:
-        pieces = token_texts(self._model.encoder.tokenizer, token_ids)
-        start, ends = "".join(pieces).find(text) if text else -1, np.cumsum([len(piece) for piece in pieces])
-        if not text or start < 0:
-            return None
-        return slice(int(np.searchsorted(ends, start, "right")), int(np.searchsorted(ends, start + len(text))) + 1)
+        return find_tokens(token_texts(self._model.encoder.tokenizer, token_ids), text) if text else None
 
 
 class RecordCase(Case):
     """Scored by the task's metric, or with no answers by likeness to the dense model's output, which runs first."""
 
     def __init__(self, model: Model, record: Record) -> None:
-        self.kind, self.prompt = record.dataset, record.prompt.tolist()
+        self.kind, self.shape, self.prompt = record.dataset, record.shape, record.prompt.tolist()
         self._model, self._record = model, record
         self._dense_text = ""
 
@@ -147,7 +150,7 @@ def _case_within(model: Model, probe: probes.Probe, tokens: int) -> ProbeCase | 
         if probe.reply_start is None:
             prompt = encode(probe.text)
         elif model.encoder.has_chat_template:
-            prompt = encode([{"role": "user", "content": probe.text}], probe.reply_start)
+            prompt = encode(_messages(model, probe), probe.reply_start)
         else:
             prompt = encode(f"{probe.text}\nAnswer:")
         # Tokenised together, as the model would write it there.
@@ -155,6 +158,15 @@ def _case_within(model: Model, probe: probes.Probe, tokens: int) -> ProbeCase | 
     except PromptTooLongError:
         return None
     return ProbeCase(model, probe, prompt, reply) if len(prompt) <= tokens else None
+
+
+def _messages(model: Model, probe: probes.Probe) -> list[dict[str, str]]:
+    messages = [{"role": role, "content": text} for role, text in probe.turns]
+    try:
+        model.encoder.render(messages)
+    except LazyLLMError:  # Some templates have no system role.
+        return [{"role": "user", "content": probe.text}]
+    return messages
 
 
 def _chance(logits: Logits, token: int) -> float:

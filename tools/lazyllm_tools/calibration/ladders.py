@@ -9,18 +9,34 @@ import numpy as np
 
 from lazyllm_plugins.operations import MAX_WINDOW
 from lazyllm_runtime.bundle.manifest import ModelShape
-from lazyllm_runtime.pruning.policy import Cut, Policy, Scorer
+from lazyllm_runtime.pruning.policy import Cut, Policy, Routing, Scorer
 from lazyllm_tools.calibration.survey import Survey
 
 SHORTEST_PRUNED_PROMPT = 768
 """For the default policy. Below it there is little time to save, and each token holds more of the prompt."""
+SHORTEST_ROUTED_PROMPT = 384
 
 _QUESTION_TOKENS = 48
 _TAPER_FROM = 2048
 
 
-def retrieval_ladder(survey: Survey, shape: ModelShape, scales: Sequence[float] = (1, 1.4, 2)) -> list[Policy]:
-    """Cut after each layer whose heads find answers, and keep whole passages."""
+def routing_ladder() -> list[Policy]:
+    """With no cuts of their own, so that each is judged by the passages that it drops."""
+    return [Policy(min_prompt_tokens=SHORTEST_ROUTED_PROMPT, routing=Routing(chance)) for chance in (0.06, 0.015)]
+
+
+def with_routing(cuts: Policy, passages: Policy, trusting: bool) -> Policy:
+    """If no way of dropping passages was safe, the routing only watches for a cached prefix."""
+    routing = replace(passages.routing, trusting=trusting) if passages.routing else Routing(None)
+    if not cuts.cuts and not passages.routing:
+        return Policy()
+    return replace(
+        cuts, routing=routing, min_prompt_tokens=SHORTEST_ROUTED_PROMPT if trusting else SHORTEST_PRUNED_PROMPT
+    )
+
+
+def early_ladder(survey: Survey, shape: ModelShape) -> list[Policy]:
+    """For prompts that all end in their question: cut after each layer whose heads find answers."""
     heads = survey.finding_heads()
     shares = dict(zip(heads, np.geomspace(0.33, 0.16, len(heads)), strict=True))
     if not heads or min(heads) > shape.layers // 8:
@@ -29,7 +45,7 @@ def retrieval_ladder(survey: Survey, shape: ModelShape, scales: Sequence[float] 
         [], _passage_scorers(heads, 191, 1), protect_first=16, protect_last=_QUESTION_TOKENS, revive=0, min_keep=256
     )
     ladder = []
-    for scale in scales:
+    for scale in 0.5, 0.7, 1, 1.4, 2:
         cuts = _cuts({layer: scale * keep for layer, keep in shares.items()})
         # A model that needs wider cuts on short probes is not trusted with narrower ones on long prompts.
         ladder.append(replace(fastest, cuts=cuts, taper_from=_TAPER_FROM if scale <= 1 else 0))
@@ -58,9 +74,10 @@ def default_ladder(survey: Survey, shape: ModelShape) -> list[Policy]:
 
 
 def full_ladder(survey: Survey, shape: ModelShape) -> list[Policy]:
-    """Both, with bolder rungs: the user's own prompts can justify what probes cannot."""
-    policies = [*retrieval_ladder(survey, shape, (0.5, 0.7, 1, 1.4, 2)), *default_ladder(survey, shape)]
-    return sorted(dict.fromkeys(policies), key=lambda policy: _rows(policy, shape.layers))
+    """In no order, and with bolder rungs: the user's own prompts can justify what probes cannot."""
+    late = default_ladder(survey, shape)
+    routed = with_routing(late[0] if late else Policy(), routing_ladder()[0], trusting=True)
+    return list(dict.fromkeys([routed, *early_ladder(survey, shape), *late]))
 
 
 def _passage_scorers(heads: dict[int, list[int]], pool: int, weight: float) -> list[Scorer]:
@@ -80,7 +97,3 @@ def _reading_layers(survey: Survey, cut_layers: Sequence[int], reach: int) -> li
 
 def _cuts(shares: dict[int, float]) -> list[Cut]:
     return [Cut(layer, round(float(keep), 2)) for layer, keep in shares.items()]
-
-
-def _rows(policy: Policy, layers: int) -> float:
-    return sum(min([1.0, *(cut.keep for cut in policy.cuts if cut.layer < layer)]) for layer in range(layers))

@@ -5,7 +5,6 @@ Each function takes about how many characters to write.
 
 import random
 import tomllib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import cycle, islice
@@ -19,17 +18,34 @@ _ENDINGS = "by cott dale ford gate ham ing ley mere more ova rick stead ton vik 
 _GIVEN_NAMES = "Ada Boris Clara Dario Edith Felix Greta Hugo Ines Jonas Karin Leo Mira Nils Olga Pavel".split()  # noqa: SIM905
 
 
+QUESTION, LOOKUP, LABELLING, WRITING = "question", "lookup", "labelling", "writing"
+ASKED_LAST, ASKED_AFTER_SYSTEM = "last", "after system passages"
+SHAPES = ASKED_LAST, "first", "before rules", ASKED_AFTER_SYSTEM, "in an earlier turn"
+"""Where a question stands."""
+_PASSAGE_SIZE = 440
+_RULES = (
+    "Be brief, and do not repeat the question. Use only the notes, and say so if they do not tell you. Copy names and "
+    "numbers exactly as they are written there. Do not add greetings, apologies or sources, and never offer more help."
+)
+
+
 @dataclass(frozen=True)
 class Probe:
     kind: str
-    text: str
+    turns: list[tuple[str, str]]
+    """(role, text)"""
     reply_start: str | None
-    """For a chat message, the words that the model's reply is made to start with. None for plain text."""
+    """For a chat, the words that the model's reply is made to start with. None for plain text."""
     answer: str | None = None
     evidence: str | None = None
-    """The part of `text` that holds the answer, if one part does."""
+    """The part of the text that holds the answer, if one part does."""
     answers_at_once: bool = False
     """Whether `answer` is the very next text, or the model may lead up to it."""
+    shape: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(text for _, text in self.turns)
 
 
 @dataclass(frozen=True)
@@ -40,21 +56,30 @@ class _Passage:
     """Each with its answer."""
 
 
-def question(generator: random.Random, size: int) -> Probe:
+def question(shape: str, generator: random.Random, size: int) -> Probe:
     passages = _passages(generator, size)
     subject = generator.choice(passages)
     asked, answer = generator.choice(subject.questions)
-    asked = generator.choice([asked, asked[0].upper() + asked[1:] + "?"])
-    ending, reply_start = generator.choice(
-        [
-            ("Use the text above, and be brief.\nQ: {}", "A:"),
-            ("{}", ""),
-            ("Question: {}\nAnswer:", None),
-            ("Here is my question: {}\nReply with the answer only.", ""),
-        ]
-    )
-    text = f"{_joined(generator, passages)}\n\n{ending.format(asked)}"
-    return Probe("question", text, reply_start, answer, " ".join(subject.sentences))
+    asked, notes = asked[0].upper() + asked[1:] + "?", _joined(generator, passages)
+    ending = generator.choice(["Use the text above, and be brief.\nQ: {}", "{}", "Here is my question: {}"])
+    layouts = [
+        [("user", f"{notes}\n\n{ending.format(asked)}")],
+        [("user", f"{asked}\nLook it up in these notes.\n\n{notes}")],
+        [("user", f"{notes}\n\n{asked}\n\n{_RULES}")],
+        [("system", f"Reply briefly, from these notes.\n\n{notes}"), ("user", asked)],
+        [("user", asked), ("assistant", "Please send me your notes."), ("user", f"These are my notes.\n\n{notes}")],
+    ]
+    turns = layouts[SHAPES.index(shape)]
+    return Probe(QUESTION, turns, "Answer:", answer, " ".join(subject.sentences), shape=shape)
+
+
+def system_fact(generator: random.Random, size: int) -> Probe:
+    """The answer is in the instructions, and the passages are beside the point."""
+    notes, name = _joined(generator, _passages(generator, size)), _name(generator)
+    answer = _answer(generator, "number")
+    system = f"You look after the guests of {name} House. The gate opens with the code {answer}."
+    turns = [("system", system), ("user", f"{notes}\n\nWhich code opens the gate of the house?")]
+    return Probe(QUESTION, turns, "Answer:", answer, shape="on the system message")
 
 
 def lookup(generator: random.Random, size: int) -> Probe:
@@ -71,7 +96,7 @@ def lookup(generator: random.Random, size: int) -> Probe:
         lines.append((start.format(key), end.format(generator.randint(1000, 9999))))
     asked, answer = generator.choice(lines[:-3] or lines)  # The last few are protected anyway.
     text = "\n".join([*map("".join, lines), asked])
-    return Probe("lookup", text, None, answer.rstrip('."}'), asked + answer, answers_at_once=True)
+    return Probe(LOOKUP, [("user", text)], None, answer.rstrip('."}'), asked + answer, answers_at_once=True)
 
 
 def labelling(generator: random.Random, size: int) -> Probe:
@@ -88,22 +113,24 @@ def labelling(generator: random.Random, size: int) -> Probe:
     )
     shown = list(islice(examples, size // 105))
     generator.shuffle(shown)
-    return Probe("labelling", "\n\n".join([*shown, form.format(asked)]), None, f" {topics[0]}", answers_at_once=True)
+    text = "\n\n".join([*shown, form.format(asked)])
+    return Probe(LABELLING, [("user", text)], None, f" {topics[0]}", answers_at_once=True)
 
 
 def writing(generator: random.Random, size: int) -> Probe:
     """An answer that draws on much of the prompt."""
-    passages = _passages(generator, size)
+    passages = _passages(generator, max(size, 2 * _PASSAGE_SIZE))
     first, second = (passage.name for passage in generator.sample(passages, 2))
     request = generator.choice(
         ["Sum up what these notes say about {}.", "Describe {} and {}, in a sentence each.", "List the subjects above."]
     )
-    return Probe("writing", f"{_joined(generator, passages)}\n\n{request.format(first, second)}", "")
+    return Probe(WRITING, [("user", f"{_joined(generator, passages)}\n\n{request.format(first, second)}")], "")
 
 
 def _passages(generator: random.Random, size: int) -> list[_Passage]:
-    topics: Iterator[str] = cycle(generator.sample(list(_TOPICS), len(_TOPICS)))
-    return [_passage(generator, topic) for topic in islice(topics, max(2, size // 440))]
+    """Several are on each topic, as when a retriever has chosen them."""
+    topics = list(islice(cycle(generator.sample(list(_TOPICS), 5)), max(1, size // _PASSAGE_SIZE)))
+    return [_passage(generator, topic) for topic in generator.sample(topics, len(topics))]
 
 
 def _passage(generator: random.Random, topic: str) -> _Passage:

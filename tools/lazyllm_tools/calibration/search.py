@@ -1,6 +1,6 @@
 """Climb a ladder of policies until one keeps the answers, and measure it on cases that did not choose it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
@@ -12,6 +12,8 @@ from lazyllm_tools.evaluation.summary import paired_interval
 Results = list[tuple[Case, Measure]]
 
 _FEWEST_TO_GIVE_UP = 6
+_MOST_LOSS = 10
+"""In points. No kind or shape of prompt is allowed more for being a small sample."""
 
 
 @dataclass(frozen=True)
@@ -21,67 +23,96 @@ class Measured:
     dense_score: float
     score: float
     interval: tuple[float, float] | None
-    """95%, of the difference from dense."""
+    """95%, of the difference from dense. None if the sample is too small."""
     first_token_speedup: float
     overall_speedup: float
+    route: str = ""
 
 
 @dataclass(frozen=True)
 class Fit:
     policy: Policy
     held_out: list[Measured] = field(default_factory=list)
-    """All kinds together, then each."""
+    """For each kind of prompt."""
     note: str = ""
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Limit:
     points: float
-    margin: float
-    """Standard errors to add to a measured loss before it is compared."""
-    held_out_margin: float
+    margin: float = 0
+    """Standard errors to add to the loss on the fitting cases before it is compared."""
+    held_out_margin: float = 0
 
 
-def search(
-    name: str, ladder: Sequence[Policy], fitting: Sequence[Case], held_out: Sequence[Case], limit: Limit, budget: Budget
-) -> Fit:
-    turned_down = 0
-    for rung, policy in enumerate(ladder, 1):
-        results = _try(f"{name}: candidate {rung} of {len(ladder)}", policy, fitting, limit, budget)
-        if results is None or not _within(results, limit.points, limit.margin):
-            continue
-        results = _try(f"{name}: held-out prompts", policy, held_out, None, budget)
-        assert results is not None
-        if _within(results, limit.points, limit.held_out_margin):
-            kinds = _by_kind(results)
-            parts = {"all": results, **kinds} if len(kinds) > 1 else kinds
-            note = f"the held-out prompts turned down {turned_down} faster, so their figures flatter this one a little"
-            return Fit(policy, [_measured(kind, part) for kind, part in parts.items()], note if turned_down else "")
-        turned_down += 1
-    return Fit(Policy(), note=f"no pruning stayed within {limit.points:g} points of dense, so it stays dense")
+@dataclass(frozen=True)
+class Search:
+    name: str
+    fitting: Sequence[Case]
+    held_out: Sequence[Case]
+    limit: Limit
+    budget: Budget
+    passes: float
+    """Dense passes' worth of time that a case takes. The budget already expects one candidate's cases."""
+
+    def climb(self, ladder: Sequence[Policy]) -> Fit:
+        points, notes, turned_down = self.limit.points, [], 0
+        self.budget.expect(-len(self.fitting) - len(self.held_out), self.passes)
+        for rung, policy in enumerate(ladder, 1):
+            description = f"Trying {self.name}, candidate {rung}"
+            self.budget.expect(len(self.fitting) + len(self.held_out), self.passes)
+            results = self._try(description, policy, self.fitting, may_give_up=True)
+            if not _within(results, points, self.limit.margin):
+                self.budget.expect(-len(self.held_out), self.passes)
+            else:
+                results += (held := self._try(description, policy, self.held_out, may_give_up=False))
+                # Together too, as a kind has too few held-out cases to be judged alone.
+                if held and _loss(held, self.limit.held_out_margin) <= points and _within(results, points, 0):
+                    flattered = (
+                        f"the held-out prompts turned down {turned_down} faster, so they flatter this one a little"
+                    )
+                    rows = [_measured(kind, part) for kind, part in _grouped(held, _kind).items()]
+                    note = "; ".join([*notes[-1:], *[flattered] * bool(turned_down)])
+                    return Fit(policy, rows, note, self._warnings(results))
+                turned_down += 1
+            if results:
+                group, part = max(_groups(results).items(), key=lambda item: _loss(item[1], 0))
+                notes.append(f"for {self.name}, candidate {rung} {_lost(group, part)}")
+        notes.append(f"no candidate for {self.name} stayed within {points:g} points of dense")
+        return Fit(Policy(), note="; ".join(notes[-2:]))
+
+    def _try(self, description: str, policy: Policy, cases: Sequence[Case], may_give_up: bool) -> Results:
+        results: Results = []
+        for done, case in enumerate(cases, 1):
+            self.budget.step(description, self.passes)
+            if case.telling:
+                results.append((case, case.measure(policy)))
+            if may_give_up and len(results) >= _FEWEST_TO_GIVE_UP and _loss(results, -2) > self.limit.points:
+                self.budget.expect(done - len(cases), self.passes)
+                break
+        return results
+
+    def _warnings(self, results: Results) -> list[str]:
+        return [
+            f"{self.name} {_lost(group, part)}; that may be noise, so check your own prompts with lazyllm-eval"
+            for group, part in _groups(results).items()
+            if _loss(part, 0) > self.limit.points
+        ]
 
 
-def _try(
-    description: str, policy: Policy, cases: Sequence[Case], limit: Limit | None, budget: Budget
-) -> Results | None:
-    """None as soon as the policy is plainly over the limit."""
-    results: Results = []
-    for index, case in enumerate(cases):
-        budget.step(description, index, len(cases))
-        if case.telling:
-            results.append((case, case.measure(policy)))
-        if limit and len(results) >= _FEWEST_TO_GIVE_UP and _loss(results, -2) > limit.points:
-            return None
-    return results
+def _lost(group: str, results: Results) -> str:
+    return f"lost {_loss(results, 0):.1f} points on {len(results)} prompts of the kind {group!r}"
 
 
 def _within(results: Results, points: float, margin: float) -> bool:
-    """Gains on one kind of prompt must not hide a plain loss on another."""
-    kinds = [part for part in _by_kind(results).values() if len(part) > 2]
-    return (
-        bool(results)
-        and _loss(results, margin) <= points
-        and all(_loss(part, min(margin, 0) - 1) <= points for part in kinds)
+    """A kind that gains counts as level, so that it hides no loss on another."""
+    if not results:
+        return False
+    losses = sum(len(part) * max(0, _loss(part, margin)) for part in _grouped(results, _kind).values())
+    return losses / len(results) <= points and all(
+        (len(part) < 3 or _loss(part, -1) <= points) and _loss(part, 0) <= max(points, _MOST_LOSS)
+        for part in _groups(results).values()
     )
 
 
@@ -90,11 +121,24 @@ def _loss(results: Results, margin: float) -> float:
     return fmean(losses) + (margin * stdev(losses) / len(losses) ** 0.5 if len(losses) > 1 else 0.0)
 
 
-def _by_kind(results: Results) -> dict[str, Results]:
-    kinds: dict[str, Results] = {}
+def _groups(results: Results) -> dict[str, Results]:
+    """Each kind, and each shape of a kind."""
+    return _grouped(results, _kind) | _grouped([each for each in results if each[0].shape], _shape)
+
+
+def _kind(case: Case) -> str:
+    return case.kind
+
+
+def _shape(case: Case) -> str:
+    return f"{case.kind} {case.shape}"
+
+
+def _grouped(results: Results, key: Callable[[Case], str]) -> dict[str, Results]:
+    groups: dict[str, Results] = {}
     for case, measure in results:
-        kinds.setdefault(case.kind, []).append((case, measure))
-    return kinds
+        groups.setdefault(key(case), []).append((case, measure))
+    return groups
 
 
 def _measured(kind: str, results: Results) -> Measured:

@@ -24,7 +24,12 @@ def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str) -> None:
     stored = {
         name: StoredPolicy(
             policy_to_json(fit.policy),
-            {"fitted_to": fitted_to, "held_out": [asdict(row) for row in fit.held_out], "note": fit.note},
+            {
+                "fitted_to": fitted_to,
+                "held_out": [asdict(row) for row in fit.held_out],
+                "note": fit.note,
+                "warnings": fit.warnings,
+            },
         )
         for name, fit in fits.items()
     }

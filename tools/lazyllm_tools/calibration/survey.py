@@ -12,11 +12,13 @@ from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_runtime.pruning.attention_view import AttentionView
 from lazyllm_runtime.pruning.scores import spread
 from lazyllm_tools.calibration.cases import ProbeCase
+from lazyllm_tools.calibration.probes import ASKED_AFTER_SYSTEM, ASKED_LAST
 
 WINDOWS = 1, MAX_WINDOW
 
 _BODY = slice(16, -48)
 """The prompt without its opening and its question."""
+_ASKED_AT_THE_END = ASKED_LAST, ASKED_AFTER_SYSTEM
 _LEAST_LIFT = 1.3
 _MOST_LAYERS = 4
 _HEADS_PER_LAYER = 3
@@ -51,7 +53,7 @@ class Survey:
 
     def add(self, case: ProbeCase, attention: Attention) -> None:
         newest, window = (np.array(list(attention[width].values())) for width in WINDOWS)
-        if case.kind == "question" and case.evidence:  # Heads that suit only look-ups mislead on prose.
+        if case.shape in _ASKED_AT_THE_END and case.evidence:  # Heads that suit only look-ups mislead on prose.
             self._lifts.append(spread(window, _BODY)[..., case.evidence].mean(-1) * len(case.prompt))
         if case.probe.answers_at_once:
             self._reading.append(newest[..., _BODY].sum(-1).mean(-1))

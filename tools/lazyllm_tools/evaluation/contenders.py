@@ -1,20 +1,32 @@
-"""What is compared: the runtime's policies, the two baselines of the LazyLLM paper, and Superposition Prompting."""
+"""What is compared: the runtime's policies, baselines, and Superposition Prompting."""
 
 import math
 import os
+import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from time import perf_counter
 
 import numpy as np
 
-from lazyllm_runtime import LLM, Completion, Cut, LazyLLMError, Policy
+from lazyllm_runtime import Completion, Cut, LazyLLMError, Policy
+from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.bundle.manifest import Manifest
+from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.request import Logits
+from lazyllm_runtime.engine.sequence import Sequence as EngineSequence
 from lazyllm_runtime.errors import require_share
+from lazyllm_runtime.model import Model
 from lazyllm_runtime.pruning.policy_names import DENSE, PAPER, resolve_policy
+from lazyllm_runtime.rag.bm25 import match_scores
+from lazyllm_runtime.routing.router import FRAME
 from lazyllm_tools.evaluation import superposed
+from lazyllm_tools.evaluation.divergence import Predictions
 from lazyllm_tools.evaluation.records import Record
 from lazyllm_tools.evaluation.superposed import LatestCache, Superposed
+
+_EVIDENCE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,29 @@ class Outcome:
     prefill_computed: float
     prompt_computed: float
     documents: list[int] | None = None
+    route: str = ""
+    evidence_kept: bool | None = None
+    divergence: float | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    outcome: Outcome
+    given: list[int]
+    """The prompt, as the model got it."""
+    answer: list[int]
+    logits: list[Logits]
+
+
+class _Steps(Observer):
+    def __init__(self) -> None:
+        self.logits: list[Logits] = []
+        self.prefill_depths: Indices
+
+    def stepped(self, sequence: EngineSequence, logits: Logits) -> None:
+        if not self.logits:
+            self.prefill_depths = sequence.depth[: sequence.length].copy()
+        self.logits.append(logits.copy())
 
 
 @dataclass(frozen=True)
@@ -35,42 +70,84 @@ class Contender:
     random_keep: float = 1.0
     """The share of the prompt's tokens that the model is given at all."""
     superposed: Superposed | None = None
+    bm25_passages: int = 0
+    """If not 0, the model is given only this many of the passages."""
+    takes_query: bool = False
 
-    def run(self, llm: LLM, record: Record, max_new_tokens: int) -> Outcome:
+    def run(self, model: Model, record: Record, max_new_tokens: int) -> Run:
         if self.superposed:
-            answer = self.superposed.answer(llm, record, max_new_tokens)
-            return _outcome(answer, len(record.prompt), answer.documents)
-        prompt = record.prompt
+            answer = self.superposed.answer(model, record, max_new_tokens)
+            return Run(replace(_outcome(answer, len(record.prompt)), documents=answer.documents), [], [], [])
+        started = perf_counter()
+        tokens = self._best_passages(model, record) if self.bm25_passages else self._random_tokens(record.prompt)
+        given, choosing_s = record.prompt[tokens].tolist(), perf_counter() - started
+        with model.engine.observed_by(steps := _Steps()):
+            completion = model.complete(model.generation(given, max_new_tokens, self.policy, query=self._query(record)))
+        outcome = _outcome(completion, len(record.prompt), choosing_s)
+        if record.evidence is not None:
+            deep = tokens[3 * steps.prefill_depths >= 2 * model.manifest.shape.layers]
+            outcome = replace(outcome, evidence_kept=bool(np.isin(record.evidence, deep).mean() >= _EVIDENCE_SHARE))
+        return Run(outcome, given, completion.token_ids, steps.logits)
+
+    def divergence(self, model: Model, record: Record, run: Run, dense: Predictions) -> float | None:
+        """If the run left the dense answer, the prompt is run again along that."""
+        if self.superposed:
+            return None
+        count = len(dense.answer)
+        if run.answer[: count - 1] == dense.answer[:-1] and len(run.logits) >= count:
+            return dense.divergence(run.logits[:count])
+        return dense.divergence(model.logits_along(run.given, dense.answer, self.policy, self._query(record)))
+
+    def _query(self, record: Record) -> str | None:
+        return record.query if self.takes_query and record.query else None
+
+    def _random_tokens(self, prompt: Indices) -> Indices:
         # Seeded by the prompt, so that a resumed run drops the same tokens. The first and the last stay.
         inner = np.random.default_rng(zlib.crc32(prompt.tobytes())).permutation(np.arange(1, len(prompt) - 1))
-        given = np.delete(prompt, inner[: len(prompt) - math.ceil(self.random_keep * len(prompt))])
-        return _outcome(llm.generate(given, max_new_tokens, self.policy), len(prompt))
+        return np.delete(np.arange(len(prompt)), inner[: len(prompt) - math.ceil(self.random_keep * len(prompt))])
+
+    def _best_passages(self, model: Model, record: Record) -> Indices:
+        """With all that is not a passage. Unlike a policy, it is told the record's question."""
+        reading = model.router.read(record.prompt.tolist(), record.query or record.question or None)
+        texts = [passage.text for passage in reading.layout.passages]
+        scores = np.array(match_scores(reading.layout.question or reading.layout.open_line, texts) if texts else [])
+        return np.flatnonzero(
+            np.isin(reading.owners, [FRAME, *np.argsort(-scores, kind="stable")[: self.bm25_passages]])
+        )
 
 
-def _outcome(completion: Completion, prompt_tokens: int, documents: list[int] | None = None) -> Outcome:
+def _outcome(completion: Completion, prompt_tokens: int, choosing_s: float = 0) -> Outcome:
     """Shares are of the dense prompt, whatever the contender made of it."""
     stats = completion.stats
     return Outcome(
         completion.text,
         len(completion.token_ids),
-        stats.ttft_s,
-        stats.total_s,
+        choosing_s + stats.ttft_s,
+        choosing_s + stats.total_s,
         float(np.mean(stats.prefill_tokens_per_layer)) / prompt_tokens,
         stats.prompt_computed * stats.prompt_tokens / prompt_tokens,
-        documents,
+        route=stats.route,
     )
 
 
-def choose_contenders(names: Sequence[str], manifest: Manifest, cache: LatestCache) -> list[Contender]:
+def choose_contenders(
+    names: Sequence[str], manifest: Manifest, cache: LatestCache, takes_query: bool
+) -> list[Contender]:
     """Dense comes first, since the others are measured against it. With no names, the bundle's own policies follow."""
     every = dict.fromkeys([DENSE, *(names or manifest.policies or [PAPER])])
-    return [_contender(name, manifest, cache) for name in every]
+    contenders = (_contender(name, manifest, cache) for name in every)
+    return [replace(each, takes_query=takes_query and bool(each.policy.routing)) for each in contenders]
 
 
 def _contender(name: str, manifest: Manifest, cache: LatestCache) -> Contender:
     kind, colon, share = name.partition(":")
-    if kind == superposed.NAME and name not in manifest.policies and not os.path.isfile(name):  # noqa: PTH113
+    is_the_users = name in manifest.policies or os.path.isfile(name)  # noqa: PTH113
+    if kind == superposed.NAME and not is_the_users:
         return Contender(name, Policy(), superposed=Superposed.named(name, cache))
+    if kind == "bm25" and not is_the_users:
+        if not re.fullmatch(r"[1-9][0-9]{0,5}", share):
+            raise LazyLLMError(f"{name} needs the number of passages to keep after the colon, as in bm25:3")
+        return Contender(name, Policy(), bm25_passages=int(share))
     if kind not in ("random", "static"):
         return Contender(name, resolve_policy(name, manifest))
     try:

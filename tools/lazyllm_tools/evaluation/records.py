@@ -13,6 +13,8 @@ import numpy as np
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
+from lazyllm_runtime.routing.router import check_query
+from lazyllm_runtime.text.detokeniser import find_tokens, token_texts
 from lazyllm_runtime.text.files import read_json_lines
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_tools.evaluation.metrics import METRICS, opening_line
@@ -32,6 +34,10 @@ class Record:
     classes: list[str]
     context: str = ""
     question: str = ""
+    query: str = ""
+    shape: str = ""
+    evidence: Indices | None = None
+    """The prompt's tokens that hold the answer."""
 
     def score(self, output: str) -> float:
         """From 0 to 100, against the answer that suits it best."""
@@ -68,8 +74,24 @@ def read_data(
                 token_ids = np.array(encoder.encode(prompt, task.reply_prefix))
                 if len(token_ids) + task.max_new_tokens > context:
                     raise PromptTooLongError
-                parts = (_text(fields, name) for name in ("context", "input") if "context" in fields)
-                data.records.append(Record(where, dataset, task, token_ids, answers, classes, *parts))
+                given = [_text(fields, name) if "context" in fields else "" for name in ("context", "input")]
+                query = check_query(_text(fields, "query").strip() or None) or ""
+                evidence = _evidence(fields, encoder, token_ids)
+                data.records.append(
+                    Record(
+                        where,
+                        dataset,
+                        task,
+                        token_ids,
+                        answers,
+                        classes,
+                        given[0],
+                        given[1],
+                        query,
+                        _text(fields, "shape"),
+                        evidence,
+                    )
+                )
             except PromptTooLongError:
                 data.too_long.setdefault(dataset, []).append(where)
             except LazyLLMError as error:
@@ -132,6 +154,17 @@ def _answers(fields: Mapping[str, Any], task: Task, needed: bool) -> tuple[list[
     if answers and task.metric == "classification" and not classes:
         raise LazyLLMError("the classification metric needs the record's 'all_classes'")
     return answers, classes
+
+
+def _evidence(fields: Mapping[str, Any], encoder: PromptEncoder, token_ids: Indices) -> Indices | None:
+    pieces = [piece.strip() for piece in _texts(fields, "evidence") if piece.strip()]
+    texts = token_texts(encoder.tokenizer, token_ids.tolist()) if pieces else []
+    tokens: set[int] = set()
+    for piece in pieces:
+        if not (found := find_tokens(texts, piece)):
+            raise LazyLLMError(f"the evidence {reprlib.repr(piece)} is not in the prompt")
+        tokens.update(range(found.start, found.stop))
+    return np.array(sorted(tokens)) if pieces else None
 
 
 def _text(fields: Mapping[str, Any], name: str) -> str:

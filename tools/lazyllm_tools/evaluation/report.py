@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from lazyllm_runtime.pruning.plan import PASSAGES_ROUTE
 from lazyllm_runtime.pruning.policy import policy_to_json
 from lazyllm_runtime.pruning.policy_names import DENSE
 from lazyllm_runtime.text.files import replace_text
@@ -41,6 +42,7 @@ def write_report(
     data: Data,
     outcomes: Sequence[Outcomes],
     rows: Sequence[Row],
+    shape_rows: Sequence[Row],
 ) -> None:
     report = {
         "format": FORMAT_NAME,
@@ -48,11 +50,13 @@ def write_report(
         "policies": {each.name: policy_to_json(each.policy) for each in contenders},
         "tasks": {record.dataset: asdict(record.task) for record in data.records},
         "results": [asdict(row) for row in rows],
+        "by_shape": [asdict(row) for row in shape_rows],
         "too_long": data.too_long,
         "records": [
             {
                 "where": record.where,
                 "dataset": record.dataset,
+                "shape": record.shape,
                 "prompt_tokens": len(record.prompt),
                 "outcomes": {name: {"score": record.score(each.text), **asdict(each)} for name, each in own.items()},
             }
@@ -72,7 +76,9 @@ def table(rows: Sequence[Row]) -> list[list[str]]:
         if row.policy == DENSE:
             records = f"{row.records}, and {row.too_long} too long" if row.too_long else str(row.records)
             against = ["", f"{row.mean_ttft_s:.2f} s", f"{row.mean_total_s:.2f} s"]
-            cells.append([row.dataset, records, row.policy, f"{row.score:.1f}", *against, "100%"])
+            cells.append(
+                [f"{row.dataset} {row.shape}".strip(), records, row.policy, f"{row.score:.1f}", *against, "100%"]
+            )
         else:
             against = [
                 difference_text(row.difference, row.interval),
@@ -80,7 +86,21 @@ def table(rows: Sequence[Row]) -> list[list[str]]:
                 f"{row.overall_speedup:.2f}x",
             ]
             cells.append(["", "", shortened(row.policy), f"{row.score:.1f}", *against, f"{row.prompt_computed:.0%}"])
-    found = ["" if row.answer_in_documents is None else f"{row.answer_in_documents:.0%}" for row in rows]
-    if any(found):
-        return [[*line, cell] for line, cell in zip(cells, ["answer in documents", *found], strict=True)]
-    return cells
+    optional = {
+        "KL": ["" if row.divergence is None else f"{row.divergence:.3f}" for row in rows],
+        "evidence kept": [_share_text(row.evidence_kept) for row in rows],
+        "answer in documents": [_share_text(row.answer_in_documents) for row in rows],
+        "routes": [_routes_text(row.routes) for row in rows],
+    }
+    columns = [[heading, *column] for heading, column in optional.items() if any(column)]
+    return [[*line, *more] for line, *more in zip(cells, *columns, strict=True)]
+
+
+def _share_text(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
+
+
+def _routes_text(routes: Mapping[str, int]) -> str:
+    """Only where there was a choice."""
+    chose = len(routes) > 1 or PASSAGES_ROUTE in routes
+    return ", ".join(f"{route} {count}" for route, count in routes.items()) if chose else ""

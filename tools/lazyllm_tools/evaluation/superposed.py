@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lazyllm_runtime import LLM, Answer, LazyLLMError
-from lazyllm_runtime.rag.superposition import MATCH, SALIENCIES
+from lazyllm_runtime import Answer, LazyLLMError
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.rag.answering import answer_from_documents, store_documents
+from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE, MATCH, SALIENCIES
 from lazyllm_tools.document_files import paragraphs
 from lazyllm_tools.evaluation.records import Record
 
@@ -20,11 +22,11 @@ class LatestCache:
         self._folder: TemporaryDirectory[str] | None = None
         self._documents: list[str] = []
 
-    def of(self, llm: LLM, documents: list[str]) -> Path:
+    def of(self, model: Model, documents: list[str]) -> Path:
         self._folder = self._folder or TemporaryDirectory()
         path = Path(self._folder.name, "documents.safetensors")
         if documents != self._documents:
-            llm.cache_documents(documents, path)
+            store_documents(model, documents, path, DEFAULT_PREAMBLE, None)
             self._documents = documents
         return path
 
@@ -64,12 +66,20 @@ class Superposed:
                 "'context', with blank lines between them"
             )
 
-    def answer(self, llm: LLM, record: Record, max_new_tokens: int) -> Answer:
+    def answer(self, model: Model, record: Record, max_new_tokens: int) -> Answer:
         documents = paragraphs(record.context)
         try:
-            cache = self.cache.of(llm, documents) if self.stored else None
-            return llm.answer(
-                record.question, documents, self.top_k, max_new_tokens, cache=cache, saliency=self.saliency
+            cache = self.cache.of(model, documents) if self.stored else None
+            return answer_from_documents(
+                model,
+                record.question,
+                documents,
+                self.top_k,
+                max_new_tokens,
+                cache,
+                DEFAULT_PREAMBLE,
+                self.saliency,
+                None,
             )
         except LazyLLMError as error:
             raise LazyLLMError(f"{record.where}: {error}") from None

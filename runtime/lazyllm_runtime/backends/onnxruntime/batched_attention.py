@@ -4,6 +4,7 @@ Rows are flat everywhere else. Here they are padded to [lanes, rows], and the ke
 """
 
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,7 +67,10 @@ def attention_feeds(
     batch: ForwardBatch, lanes: Sequence[int], windows: Collection[int], dtype: np.dtype[np.floating]
 ) -> dict[str, NDArray[np.generic]]:
     """`lanes` has each segment's, counted from the first that is bound. A lane with no segment stays as it is."""
-    span, height = max(lanes) + 1, max(map(len, batch.segments))
+    span, height, first = max(lanes) + 1, max(map(len, batch.segments)), batch.segments[0].metadata
+    if span == 1 and not any(map(first.needs_mask, windows)):
+        filled = np.array([len(first.key_positions)], np.int32)
+        return {**_plain_feeds(frozenset(windows), dtype), "last_slots": filled - 1, "most_slots": filled}
     last_slots, row_counts = np.zeros((2, span), np.int32)
     padded_rows, flat_rows = np.zeros((span, height, 2), np.int64), np.empty((1, len(batch), 2), np.int64)
     for lane, segment, rows in zip(lanes, batch.segments, batch.rows, strict=True):
@@ -82,7 +86,7 @@ def attention_feeds(
         "flat_rows": flat_rows,
     }
     for window in windows:
-        plain = span == 1 and not batch.segments[0].metadata.needs_mask(window)
+        plain = span == 1 and not first.needs_mask(window)
         bias = np.zeros((1, 1, 1, 1) if plain else (span, 1, height, most_slots[0]), dtype)
         for lane, segment in zip(lanes, batch.segments, strict=True):
             if not plain and (window or segment.metadata.masked):
@@ -90,4 +94,18 @@ def attention_feeds(
                 # Finite, because a whole block of keys can be hidden.
                 np.copyto(bias[lane, 0, : len(segment), : hidden.shape[1]], np.finfo(dtype).min / 2, where=hidden)
         feeds |= {f"plain_{window}": np.array([plain]), f"bias_{window}": bias}
+    return feeds
+
+
+@cache
+def _plain_feeds(windows: frozenset[int], dtype: np.dtype[np.floating]) -> dict[str, NDArray[np.generic]]:
+    """Always the same arrays, so that they stay bound. The plain kernel reads none but the flags."""
+    no_rows = np.zeros((1, 1, 2), np.int64)
+    feeds: dict[str, NDArray[np.generic]] = {
+        "row_counts": np.ones(1, np.int32),
+        "padded_rows": no_rows,
+        "flat_rows": no_rows,
+    }
+    for window in windows:
+        feeds |= {f"plain_{window}": np.array([True]), f"bias_{window}": np.zeros((1, 1, 1, 1), dtype)}
     return feeds

@@ -19,6 +19,7 @@ from lazyllm_runtime.backends.onnxruntime.sessions import (
     open_session,
     prepare_cpu,
     read_graph,
+    release_free_heap,
 )
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import DTYPES, layer_name
@@ -28,7 +29,7 @@ from lazyllm_runtime.cache.kv_cache import KVCache
 class JoinedBackend(Backend):
     """The states between two layers are not those of the checkpoint's own: see joined_graph.py."""
 
-    batches = True
+    batches = joins_head = True
 
     def __init__(self, bundle: Bundle, threads: int | None, trace_prefix: Path | None = None) -> None:
         """With `trace_prefix`, ONNX Runtime records the time of every kernel in `session`."""
@@ -42,7 +43,9 @@ class JoinedBackend(Backend):
         except (LookupError, ValueError) as error:
             raise bundle.damaged(f"its graphs are not those of a model ({error!r})") from error
         self.session = open_model(bundle, model, "the layers", threads, CPU_PROVIDER, trace_prefix)
+        del model
         super().__init__(manifest, Memory(), Tuning())
+        release_free_heap()
         self._bound, self._lanes = BoundSession(self.session, "the layers"), Lanes(manifest)
         self._windows = {kind.sliding_window for kind in manifest.attention}
         self._head_gate = 2 * len(layers)
@@ -55,6 +58,7 @@ class JoinedBackend(Backend):
         self._cache_names = [
             [[input_name(layer, name), output_name(2 * layer, name)] for name in CACHES] for layer in layers
         ]
+        self._bound_caches: dict[int, tuple[Array, Array] | None] = {}
         # The gates that a call skips need their inputs and outputs too.
         self._bound.bind(self._logit_names, np.zeros(manifest.shape.vocab_size, np.float32))
         for layer in layers:
@@ -74,19 +78,27 @@ class JoinedBackend(Backend):
             and (height == 1 or mask_size <= self.tuning.mask_size)
         )
 
+    def run_to_logits(self, layers: range, batch: ForwardBatch) -> tuple[Array, NDArray[np.float32]]:
+        for segment, rows in zip(batch.segments, batch.rows, strict=True):
+            self._gather(segment.states, self._states[rows])
+        logits = np.empty(len(batch) * self.manifest.shape.vocab_size, np.float32)
+        self._bound.bind(self._logit_names, logits)
+        self._run_gates(2 * layers.start - 1, self._head_gate, layers, batch)
+        return self._queries[: len(batch)], logits.reshape(len(batch), -1)
+
     def _open(self, name: str) -> Graph:
         threads = self._threads if name.startswith("queries_") else 1  # The other graphs are small.
         return BoundSession(open_session(self._bundle, name, threads, CPU_PROVIDER), name)
 
     def _forward(self, layers: range, batch: ForwardBatch) -> Array:
-        return self._run_to_attention(2 * layers.start - 1, layers, batch)
+        return self._run_gates(2 * layers.start - 1, 2 * layers[-1], layers, batch)
 
     def _compute_queries(self, layer: int, positions: NDArray[np.float32]) -> None:
         self._run(2 * layer - 1, 2 * layer - 1, positions)  # The MLP that the layer before left undone.
         super()._compute_queries(layer, positions)
 
     def _forward_after_queries(self, layer: int, batch: ForwardBatch) -> Array:
-        return self._run_to_attention(2 * layer, range(layer, layer + 1), batch)
+        return self._run_gates(2 * layer, 2 * layer, range(layer, layer + 1), batch)
 
     def _gather(self, states: States, into: Array) -> None:
         states.aux_cache.states.take(states.rows, 0, into, "clip")  # In any other mode, numpy copies twice.
@@ -98,7 +110,7 @@ class JoinedBackend(Backend):
         self._bound.bind(self._logit_names, logits)
         self._run(self._head_gate - 1, self._head_gate, np.zeros(count, np.float32))
 
-    def _run_to_attention(self, first_gate: int, layers: range, batch: ForwardBatch) -> Array:
+    def _run_gates(self, first_gate: int, last_gate: int, layers: range, batch: ForwardBatch) -> Array:
         if len(batch.segments) == 1:
             lanes, pairs = [0], [batch.segments[0].kv_cache.pair(layer) for layer in layers]
         else:
@@ -108,12 +120,15 @@ class JoinedBackend(Backend):
         for layer, pair in zip(layers, pairs, strict=True):
             self._bind_caches(layer, pair)
         feeds = attention_feeds(batch, lanes, self._windows, DTYPES[self.manifest.dtype])
-        self._run(first_gate, 2 * layers[-1], batch.positions, **feeds)
+        self._run(first_gate, last_gate, batch.positions, **feeds)
         return self._states[: len(batch)]
 
     def _bind_caches(self, layer: int, pair: tuple[Array, Array]) -> None:
-        for names, array in zip(self._cache_names[layer], pair, strict=True):
-            self._bound.bind(names, array)
+        if self._bound_caches.get(layer) is not pair:
+            self._bound_caches[layer] = None  # A failure may come between the two.
+            for names, array in zip(self._cache_names[layer], pair, strict=True):
+                self._bound.bind(names, array)
+            self._bound_caches[layer] = pair
 
     def _run(self, first_gate: int, last_gate: int, positions: NDArray[np.float32], **feeds: Array) -> None:
         """On the first rows of `_states`, in place."""

@@ -19,6 +19,8 @@ from lazyllm_runtime.cache.kv_cache import KVCache
 
 MOST_PADDED_ROWS = 256
 """The kernel wants room in every lane for as many rows as the longest segment of a batch has."""
+_SPARE_SLOTS = 512
+"""So that an answer of ordinary length moves no cache."""
 _MAP_NORESERVE = 0x4000  # Python has a name for it from 3.13.
 
 
@@ -81,7 +83,7 @@ class Lanes:
         """With room to grow, and in whole pages for each head."""
         shape = self._manifest.shape
         slot_bytes = shape.head_size * DTYPES[self._manifest.dtype].itemsize
-        wanted = min(slots * 3 // 2, shape.max_context) + MOST_PADDED_ROWS
+        wanted = min(slots * 3 // 2 + _SPARE_SLOTS, shape.max_context) + MOST_PADDED_ROWS
         return round_up(wanted, mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, slot_bytes))
 
 

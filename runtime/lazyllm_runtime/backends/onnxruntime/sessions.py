@@ -1,5 +1,7 @@
 """Open a bundle's graphs as ONNX Runtime sessions, and run them on arrays in place."""
 
+import ctypes
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -119,6 +121,12 @@ def session_options(threads: int | None) -> ort.SessionOptions:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.prepack.enable_parallel", "1")
     return options
+
+
+def release_free_heap() -> None:
+    """Loading frees tens of megabytes of graphs, which glibc would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _raise_if_out_of_memory(error: Exception) -> None:

@@ -1,0 +1,134 @@
+"""What the engine computes and reports on each route."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.pruning.policy import policy_from_json, policy_to_json
+from tests.checkpoints import LAYERS, load_model
+from tests.commands import command
+from tests.masked_reference import masked_logits
+from tests.passages import PASSAGES, QUESTION, asking, chat, numbered
+from tests.schedules import observe
+from tests.servers import running
+
+POLICY = {"cuts": [{"layer": 3, "keep": 0.3}], "revive": 0, "routing": {}}
+VAGUE = "How far down does that shaft go?"
+
+
+@pytest.fixture(scope="module")
+def roomy(roomy_bundle):
+    return LLM(roomy_bundle, threads=1)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_dropped_passages_are_hidden_from_every_layer_but_the_first(roomy_bundle, backend):
+    llm = LLM(roomy_bundle, backend=backend, threads=1)
+    prompt = llm._model.encoder.encode(asking())
+    completion, computed, logits = observe(llm, prompt, 4, POLICY)
+    kept, token_ids = computed[0][1], prompt + completion.token_ids[:-1]
+    assert completion.stats.route == "passages"
+    assert completion.stats.prefill_tokens_per_layer == [len(prompt)] + [len(kept)] * (LAYERS - 1)
+    assert len(kept) < len(prompt) / 2
+
+    def visible(layer, *_):
+        seen = torch.ones(1, len(token_ids), len(token_ids)).tril().bool()
+        seen[..., np.setdiff1d(np.arange(len(prompt)), kept) if layer else []] = False
+        return seen | torch.eye(len(token_ids)).bool()
+
+    model = load_model(roomy_bundle.with_name("checkpoint"))
+    expected = masked_logits(model, token_ids, list(range(len(token_ids))), visible)[len(prompt) - 1 :]
+    np.testing.assert_allclose(logits, expected, atol=2e-3, rtol=0)
+
+
+def test_each_request_of_a_batch_takes_its_own_route(roomy):
+    prompts = [asking(), asking(VAGUE), "Hi"]
+    together = roomy.generate_batch(prompts, 3, POLICY | {"min_prompt_tokens": 10})
+    alone = [roomy.generate(each, 3, POLICY | {"min_prompt_tokens": 10}) for each in prompts]
+    assert [each.stats.route for each in together] == ["passages", "cuts", "dense"]
+    assert [each.token_ids for each in together] == [each.token_ids for each in alone]
+    assert roomy.generate(asking(VAGUE), 1, POLICY, query=QUESTION).stats.route == "passages"
+
+
+def test_a_policy_without_routing_keeps_its_meaning_and_says_that_it_takes_no_query(roomy, caplog):
+    assert roomy.generate(asking(), 1, POLICY | {"routing": None}, query=QUESTION).stats.route == "cuts"
+    assert "no use of a query" in caplog.text
+
+
+@pytest.mark.parametrize("query", ["", " ", 3, "x" * 4097, "\ud800"], ids=range(5))
+def test_a_bad_query_is_refused_under_any_policy(roomy, query):
+    with pytest.raises(LazyLLMError, match="query"):
+        roomy.generate("Hi", 1, "dense", query=query)
+
+
+@pytest.mark.parametrize("routing", [{"least_chance": 0}, {"trusting": 1}, {"layers": []}, []])
+def test_bad_routing_is_refused(routing):
+    with pytest.raises(LazyLLMError, match=r"least_chance|trusting|routing"):
+        policy_from_json({"routing": routing})
+
+
+@pytest.mark.parametrize("routing", [{}, {"least_chance": None}, {"least_chance": 0.5, "trusting": True}])
+def test_routing_is_stored_whole(routing):
+    assert policy_to_json(policy_from_json({"routing": routing})) == {"cuts": [], "routing": routing}
+
+
+@pytest.mark.parametrize(
+    ("question", "routes"),
+    [(QUESTION, ["passages", "passages", "cached", "cached"]), (VAGUE, ["cuts", "cached", "cached", "cached"])],
+)
+def test_a_prefix_in_use_comes_to_be_cached_in_every_layer(roomy_bundle, roomy, question, routes):
+    llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=16)
+    prompts = [asking(f"{greeting}. {question}") for greeting in ("Hi", "Good day", "Now", "Well")]
+    found = [llm.generate(prompt, 3, POLICY) for prompt in prompts]
+    assert [each.stats.route for each in found] == routes
+    assert found[1].stats.prompt_computed < found[0].stats.prompt_computed
+    assert (found[3].stats.reused_layers, found[3].stats.prompt_computed < 0.05) == (LAYERS, True)
+    assert [each.token_ids for each in found[2:]] == [
+        roomy.generate(each, 3, "dense").token_ids for each in prompts[2:]
+    ]
+    other = llm.generate(chat(f"{numbered(PASSAGES[5::-1])}\n\n{question}"), 1, POLICY)
+    assert other.stats.route == routes[0]
+
+
+def test_a_prefix_that_dense_left_is_used_at_once(roomy_bundle):
+    llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=16)
+    llm.generate(asking(VAGUE), 1, "dense")
+    assert llm.generate(asking(), 1, POLICY).stats.route == "cached"
+
+
+def test_a_prefix_too_big_to_cache_in_every_layer_is_never_run_dense(roomy_bundle):
+    llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=1)
+    assert {llm.generate(asking(), 1, POLICY).stats.route for _ in range(4)} == {"passages"}
+
+
+def test_the_server_says_what_happened(roomy_bundle, tmp_path):
+    with running(roomy_bundle, tmp_path, "--policy", json.dumps(POLICY)) as server:
+        create = server.client().chat.completions.create
+        first, second = (
+            create(model=server.model, messages=asking(VAGUE), max_tokens=1, extra_body={"query": QUESTION}).usage
+            for _ in range(2)
+        )
+        details = first.prompt_tokens_details
+        assert (details.route, details.cached_tokens, details.computed_share < 0.6) == ("passages", 0, True)
+        assert second.prompt_tokens_details.cached_tokens == (second.prompt_tokens - 1) // LAYERS
+        assert server.metric("lazyllm_routes_total", route="passages") == 2
+        assert server.metric("lazyllm_reused_prompt_tokens_total") == second.prompt_tokens_details.cached_tokens
+        status, body = server.fetch("/v1/completions", json.dumps({"prompt": "Hi", "query": 3}))
+        assert (status, json.loads(body)["error"]["param"]) == (400, "query")
+
+
+def test_the_command_takes_a_system_message_messages_and_a_query(roomy_bundle, roomy, tmp_path):
+    (tmp_path / "chat.json").write_text(json.dumps(asking(VAGUE)), encoding="utf-8-sig")
+    status, printed, _ = command(
+        *("lazyllm-run", roomy_bundle, "--messages", tmp_path / "chat.json", "--system", "Be brief."),
+        *("--query", QUESTION, "--policy", json.dumps(POLICY), "--json", "--explain", tmp_path / "page.html"),
+    )
+    expected = roomy.generate([{"role": "system", "content": "Be brief."}, *asking(VAGUE)], 32, POLICY, query=QUESTION)
+    assert (status, json.loads(printed)["token_ids"]) == (0, expected.token_ids)
+    assert "<b>passages</b> (2 of 6 passages were kept" in (tmp_path / "page.html").read_text()
+    (tmp_path / "chat.json").write_text('"Hello"')
+    status, _, message = command("lazyllm-run", roomy_bundle, "--messages", tmp_path / "chat.json")
+    assert (status, "must hold a list" in message) == (1, True)
