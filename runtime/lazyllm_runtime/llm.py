@@ -99,7 +99,7 @@ class LLM:
             except RequestCancelledError:
                 raise
             except LazyLLMError as error:
-                raise LazyLLMError(f"prompt {index}: {error}") from None
+                raise type(error)(f"prompt {index}: {error}") from None
         return self._model.complete_all(generations)
 
     def stream(

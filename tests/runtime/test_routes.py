@@ -10,13 +10,13 @@ from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.pruning.policy import policy_from_json, policy_to_json
 from tests.checkpoints import LAYERS, load_model
 from tests.commands import command
-from tests.masked_reference import masked_logits
-from tests.passages import PASSAGES, QUESTION, asking, chat, numbered
+from tests.passages import ANSWER, PASSAGES, QUESTION, asking, chat, numbered
 from tests.schedules import observe
 from tests.servers import running
 
 POLICY = {"cuts": [{"layer": 3, "keep": 0.3}], "revive": 0, "routing": {}}
 VAGUE = "How far down does that shaft go?"
+OTHER_QUESTIONS = ["What was cut at Fenby Quarry?", "Which boats shelter in Dunn Harbour?", "Who built Tarn Mill?"]
 
 
 @pytest.fixture(scope="module")
@@ -25,22 +25,20 @@ def roomy(roomy_bundle):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
-def test_dropped_passages_are_hidden_from_every_layer_but_the_first(roomy_bundle, backend):
+def test_the_passages_route_is_the_dense_model_on_what_is_kept(roomy_bundle, backend):
     llm = LLM(roomy_bundle, backend=backend, threads=1)
     prompt = llm._model.encoder.encode(asking())
-    completion, computed, logits = observe(llm, prompt, 4, POLICY)
-    kept, token_ids = computed[0][1], prompt + completion.token_ids[:-1]
-    assert completion.stats.route == "passages"
-    assert completion.stats.prefill_tokens_per_layer == [len(prompt)] + [len(kept)] * (LAYERS - 1)
-    assert len(kept) < len(prompt) / 2
-
-    def visible(layer, *_):
-        seen = torch.ones(1, len(token_ids), len(token_ids)).tril().bool()
-        seen[..., np.setdiff1d(np.arange(len(prompt)), kept) if layer else []] = False
-        return seen | torch.eye(len(token_ids)).bool()
+    kept = llm._model.plan(prompt, POLICY, 0).token_ids.tolist()
+    completion, _, logits = observe(llm, prompt, 4, POLICY)
+    stats = completion.stats
+    assert (stats.route, stats.prompt_tokens) == ("passages", len(prompt))
+    assert stats.prefill_tokens_per_layer == [len(kept)] * LAYERS
+    assert stats.prompt_computed == len(kept) / len(prompt) < 0.5
+    assert ANSWER in llm._model.encoder.tokenizer.decode(kept)
 
     model = load_model(roomy_bundle.with_name("checkpoint"))
-    expected = masked_logits(model, token_ids, list(range(len(token_ids))), visible)[len(prompt) - 1 :]
+    with torch.no_grad():
+        expected = model(torch.tensor([kept + completion.token_ids[:-1]])).logits[0, len(kept) - 1 :]
     np.testing.assert_allclose(logits, expected, atol=2e-3, rtol=0)
 
 
@@ -76,20 +74,23 @@ def test_routing_is_stored_whole(routing):
 
 
 @pytest.mark.parametrize(
-    ("question", "routes"),
-    [(QUESTION, ["passages", "passages", "cached", "cached"]), (VAGUE, ["cuts", "cached", "cached", "cached"])],
+    ("questions", "routes"),
+    [
+        ([QUESTION, *OTHER_QUESTIONS], ["passages", "passages", "cached", "cached"]),
+        ([f"{word}. {VAGUE}" for word in ("Hi", "Good day", "Now", "Well")], ["cuts", "cached", "cached", "cached"]),
+    ],
 )
-def test_a_prefix_in_use_comes_to_be_cached_in_every_layer(roomy_bundle, roomy, question, routes):
+def test_a_prefix_in_use_comes_to_be_cached_in_every_layer(roomy_bundle, roomy, questions, routes):
     llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=16)
-    prompts = [asking(f"{greeting}. {question}") for greeting in ("Hi", "Good day", "Now", "Well")]
+    prompts = [asking(question) for question in questions]
     found = [llm.generate(prompt, 3, POLICY) for prompt in prompts]
     assert [each.stats.route for each in found] == routes
-    assert found[1].stats.prompt_computed < found[0].stats.prompt_computed
+    assert found[1].stats.prompt_computed < 0.5
     assert (found[3].stats.reused_layers, found[3].stats.prompt_computed < 0.05) == (LAYERS, True)
     assert [each.token_ids for each in found[2:]] == [
         roomy.generate(each, 3, "dense").token_ids for each in prompts[2:]
     ]
-    other = llm.generate(chat(f"{numbered(PASSAGES[5::-1])}\n\n{question}"), 1, POLICY)
+    other = llm.generate(chat(f"{numbered(PASSAGES[5::-1])}\n\n{questions[0]}"), 1, POLICY)
     assert other.stats.route == routes[0]
 
 
@@ -101,7 +102,23 @@ def test_a_prefix_that_dense_left_is_used_at_once(roomy_bundle):
 
 def test_a_prefix_too_big_to_cache_in_every_layer_is_never_run_dense(roomy_bundle):
     llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=1)
-    assert {llm.generate(asking(), 1, POLICY).stats.route for _ in range(4)} == {"passages"}
+    assert {llm.generate(asking(each), 1, POLICY).stats.route for each in OTHER_QUESTIONS * 2} == {"passages"}
+
+
+def test_prefixes_that_would_push_each_other_out_are_never_run_dense(roomy_bundle):
+    llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=16)
+    prompts = [
+        chat(f"{collection}\n\n{numbered(PASSAGES[:6])}\n\n{question}")
+        for question in OTHER_QUESTIONS
+        for collection in "ABCDEFGHIJKLMNOPQRSTUVWX"
+    ]
+    assert {llm.generate(each, 1, POLICY).stats.route for each in prompts} == {"passages"}
+
+
+def test_a_repeated_prompt_reuses_its_kept_passages(roomy_bundle):
+    llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=16)
+    _, *later = (llm.generate(asking(), 1, POLICY).stats for _ in range(4))
+    assert [(each.route, each.prefill_tokens_per_layer) for each in later] == [("passages", [1] * LAYERS)] * 3
 
 
 def test_the_server_says_what_happened(roomy_bundle, tmp_path):
@@ -113,7 +130,9 @@ def test_the_server_says_what_happened(roomy_bundle, tmp_path):
         )
         details = first.prompt_tokens_details
         assert (details.route, details.cached_tokens, details.computed_share < 0.6) == ("passages", 0, True)
-        assert second.prompt_tokens_details.cached_tokens == (second.prompt_tokens - 1) // LAYERS
+        assert second.prompt_tokens_details.cached_tokens == pytest.approx(
+            details.computed_share * first.prompt_tokens - 1, abs=1
+        )
         assert server.metric("lazyllm_routes_total", route="passages") == 2
         assert server.metric("lazyllm_reused_prompt_tokens_total") == second.prompt_tokens_details.cached_tokens
         status, body = server.fetch("/v1/completions", json.dumps({"prompt": "Hi", "query": 3}))

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,6 +73,13 @@ NOT_ASKING = {
     "a total of records": chat("\n".join(ORDERS) + "\n\nHow many orders went to each depot?"),
     "records to compare": chat("\n".join(ORDERS) + "\n\nWhich orders came later than order 7230?"),
     "a missing record": chat("\n".join(ORDERS) + "\n\nWhere did order 9999 go?"),
+    "a range of records": chat("\n".join(ORDERS) + "\n\nWhere did orders 7230 to 7360 go?"),
+    "the cause of a record": chat("\n".join(ORDERS) + "\n\nWhy was order 7230 late?"),
+    "a text that ends in a question": chat(f"Korrigiere den Text.\n\n{NOTES} {QUESTION}"),
+    "a transcript": chat(
+        "\n".join(f"{'ABA'[n % 3]}: {each}" for n, each in enumerate(PASSAGES)) + "\n\nHow deep is the well?"
+    ),
+    "a second question in other words": chat(f"{NOTES}\n\n{QUESTION} And where do pilgrims sleep?"),
     "code": "\n\n".join(f"def step{n}(x):\n    return x{' + 1' * n}" for n in range(30)) + "\n\ny = step7(",
 }
 
@@ -83,11 +91,10 @@ def route(request, bundle):
     router = Router(encoder)
 
     def route(prompt, policy=POLICY, query=None):
-        """(the plan, the text that passes its first cut if the router chose that)"""
+        """(the plan, the text that is left if passages were dropped)"""
         token_ids = encoder.tokenizer.encode(prompt if isinstance(prompt, str) else encoder.render(prompt)).ids
         plan = router.route(make_plan(policy, 6, len(token_ids), 0), token_ids, query)
-        chosen = plan.stages[0].chosen
-        return plan, chosen is not None and encoder.tokenizer.decode(np.array(token_ids)[chosen].tolist())
+        return plan, plan.kept is not None and encoder.tokenizer.decode(np.array(token_ids)[plan.kept].tolist())
 
     return route
 
@@ -120,6 +127,36 @@ def test_instructions_stay_even_among_the_passages(route):
     _, kept = route(chat(f"{notes}\n\n{QUESTION}", system=fact))
     assert fact in kept
     assert RULES * 2 in kept
+
+
+@pytest.mark.parametrize("role", ["system", "user"])
+@pytest.mark.parametrize(
+    "order", ["IMPORTANT: Always answer in French.", "Antworte immer auf Deutsch.", "Format: JSON."]
+)
+@pytest.mark.parametrize("passages", [PASSAGES, NOTES.split("\n\n")], ids=["plain", "numbered"])
+def test_a_short_instruction_between_passages_stays(route, role, order, passages):
+    notes = "\n\n".join([*passages[:8], order, *passages[8:]])
+    assert order in route(chat(QUESTION, system=notes) if role == "system" else chat(f"{notes}\n\n{QUESTION}"))[1]
+
+
+def test_a_correction_stays_with_its_passage(route):
+    correction = f"However, that figure was later found to be 52. {PASSAGES[0][40:200]}."
+    assert correction in route(chat("\n\n".join([*PASSAGES[:4], correction, *PASSAGES[4:], QUESTION])))[1]
+
+
+def test_the_rest_of_the_request_keeps_passages_too(route):
+    _, kept = route(chat(f"I am going to Sable Foundry.\n\n{QUESTION} Also list what Wren Market sells.", system=NOTES))
+    assert all(fact in kept for fact in (ANSWER, "Church bells", "Wool and cheese"))
+
+
+def test_a_stack_trace_stays_with_its_record(route):
+    trace = "Traceback (most recent call last):\n  File app.py\n  send()\nTimeoutError: replica unreachable"
+    assert trace in route("\n".join([*ORDERS[:11], trace, *ORDERS[11:], "", "What error did order 7230 hit?"]))[1]
+
+
+def test_short_paragraphs_of_prose_are_passages(route):
+    log = (Path(__file__).parents[2] / "samples" / "long.txt").read_text().strip()
+    assert "green teapot" in route(chat(log))[1]
 
 
 def test_a_query_stands_in_for_a_question_that_words_cannot_match(route):
@@ -163,6 +200,5 @@ def test_any_text_gets_a_sound_plan(route, generator: random.Random, noise):
     ]
     plan, kept = route(chat(*turns[:-1], turns[-1] + " ") if generator.random() < 0.7 else "".join(turns))
     if kept:
-        first, rest = plan.stages
-        assert first.chosen[[0, -1]].all()
-        assert rest.prefill_tokens == first.chosen.sum() < plan.prompt_tokens
+        assert plan.kept[[0, -1]].all()
+        assert plan.prompt_tokens == plan.kept.sum() < len(plan.kept)

@@ -87,7 +87,9 @@ def test_gains_on_one_kind_do_not_hide_a_loss_on_another():
 
 def test_one_shape_that_is_far_down_is_enough_to_turn_a_rung_down():
     level = [Scripted(-5, 0, 0, shape="last") for _ in range(10)]
-    assert climb(level, [*level[:3], Scripted(23, 0, 0, shape="first")]).policy == LADDER[1]
+    assert climb(level, [*level[:3], *[Scripted(23, 0, 0, shape="first")] * 2]).policy == LADDER[1]
+    alone = climb(level, [*level, Scripted(23, 0, 0, shape="first")])
+    assert (alone.policy, "23.0 points on 1 prompt of the kind 'a first'" in alone.warnings[0]) == (LADDER[0], True)
 
 
 def test_a_loss_that_may_be_noise_is_kept_with_a_warning():

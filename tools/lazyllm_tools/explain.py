@@ -31,9 +31,9 @@ class Depths(Observer):
     _latest: Indices
 
     def stepped(self, sequence: Sequence, logits: Logits) -> None:
-        depths = sequence.depth[: sequence.plan.prompt_tokens].copy()
-        if sequence.length == len(depths):
-            self.prompt_ids, self.prefill, self.revivals = sequence.prompt.token_ids.tolist(), depths, []
+        depths = sequence.prompt.by_sent_token(sequence.depth)
+        if sequence.length == sequence.plan.prompt_tokens:
+            self.prompt_ids, self.prefill, self.revivals = sequence.prompt.sent_ids.tolist(), depths, []
             self.reason = sequence.plan.reason
         else:
             revived = np.flatnonzero(depths != self._latest)

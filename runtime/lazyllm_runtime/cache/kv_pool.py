@@ -60,7 +60,7 @@ class KVPool:
             raise PromptTooLongError(
                 f"{plan.prompt_tokens} prompt tokens and up to {plan.decode_steps + 1} new need "
                 f"{needed / MEGABYTE:.6g} MB of KV cache, but the pool has {self.budget_bytes / MEGABYTE:.6g} MB; "
-                "ask for fewer tokens, or raise kv_cache_mb (--kv-cache-mb)"
+                "shorten the prompt or the answer, or raise kv_cache_mb (--kv-cache-mb)"
             )
 
     def shortened_to_fit(self, plan: Plan) -> Plan:

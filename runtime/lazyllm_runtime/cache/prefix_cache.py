@@ -24,8 +24,6 @@ class _Entry:
     prefix: CachedPrefix
     place: range
     """In the pool."""
-    repeats: int = 0
-    """How many later prompts took their middle token from here."""
 
 
 def bytes_a_token(manifest: Manifest, layers: int) -> int:
@@ -55,20 +53,15 @@ class PrefixCache:
 
     def lengths_by_depth(self, token_ids: Indices) -> dict[int, int]:
         """For each number of layers, how long a start of `token_ids` is known to have passed them."""
-        lengths = {layers: self._longest(layers, token_ids)[1] for layers in self._depths()}
+        depths = sorted({entry.layers for entry in self._entries})
+        lengths = {layers: self._longest(layers, token_ids)[1] for layers in depths}
         return {layers: length for layers, length in lengths.items() if length}
-
-    def repeats(self, token_ids: Indices) -> int:
-        """How many prompts, after the first, have had the same first half."""
-        return sum(entry.repeats for layers in self._depths() for entry in self._at_the_middle(layers, token_ids))
 
     def holds(self, layers: int, tokens: int) -> bool:
         return tokens * _numbers_a_token(self._shape, layers) <= len(self._pool)
 
     def add(self, layers: int, token_ids: Indices, fill: Callable[[range, CachedPrefix], None]) -> None:
         """Keep as much of the rest of this prompt as the budget allows."""
-        for repeated in self._at_the_middle(layers, token_ids):
-            repeated.repeats += 1
         chain, start = self._longest(layers, token_ids)
         width = _numbers_a_token(self._shape, layers)
         count = min(len(token_ids) - start, max(map(len, self._gaps(chain))) // width)
@@ -81,14 +74,6 @@ class PrefixCache:
         fill(range(start, start + count), prefix)
         entry = _Entry(layers, token_ids[: start + count], start, chain[0] if chain else None, prefix, place)
         self._entries.insert(len(self._entries) - len(chain), entry)
-
-    def _depths(self) -> list[int]:
-        return sorted({entry.layers for entry in self._entries})
-
-    def _at_the_middle(self, layers: int, token_ids: Indices) -> list[_Entry]:
-        """The entry that has the middle token, if one does."""
-        chain, length = self._longest(layers, half := token_ids[: len(token_ids) // 2 + 1])
-        return chain[:1] if length == len(half) else []
 
     def _gaps(self, entries: list[_Entry]) -> list[range]:
         edges = [0, *sorted(edge for each in entries for edge in (each.place.start, each.place.stop)), len(self._pool)]
@@ -104,7 +89,7 @@ class PrefixCache:
         """The entry that matches furthest, then its ancestors, all marked as used; and how far that is."""
         best, length = None, 0
         for entry in self._entries:
-            shared = _shared_length(entry.token_ids, token_ids) if entry.layers == layers else 0
+            shared = shared_length(entry.token_ids, token_ids) if entry.layers == layers else 0
             if shared > max(length, entry.start):
                 best, length = entry, shared
         chain = []
@@ -119,6 +104,6 @@ def _numbers_a_token(shape: ModelShape, layers: int) -> int:
     return 2 * layers * shape.kv_heads * shape.head_size + (shape.hidden_size if layers < shape.layers else 0)
 
 
-def _shared_length(one: Indices, other: Indices) -> int:
+def shared_length(one: Indices, other: Indices) -> int:
     length = min(len(one), len(other))
     return int(np.append(one[:length] != other[:length], True).argmax())

@@ -51,9 +51,10 @@ class Generation(Request[Chunk]):
 
     def _stats(self, sequence: Sequence) -> Stats:
         plan, reused = self.prompt.plan, self._reused_tokens
-        count, reused_layers = plan.prompt_tokens, len(plan.stages[0].layers) if reused else 0
+        count, reused_layers = len(self.prompt.sent_ids), len(plan.stages[0].layers) if reused else 0
         prefill = [
             stage.prefill_tokens - reused * (stage is plan.stages[0]) for stage in plan.stages for _ in stage.layers
         ]
-        computed = (int(np.sum(sequence.depth[:count])) - reused * reused_layers) / (count * len(prefill))
+        work = int(np.sum(sequence.depth[: plan.prompt_tokens])) - reused * reused_layers
+        computed = work / (count * len(prefill))
         return Stats(self._ttft_s, self.stopwatch.seconds, count, prefill, computed, reused, plan.route, reused_layers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from lazyllm_runtime.pruning.plan import Plan
 
 @dataclass(frozen=True)
 class PlannedPrompt:
-    token_ids: Indices
+    sent_ids: Indices
     plan: Plan
     tokenizer: Tokenizer | None = None
     """For scorers that read the text."""
@@ -24,6 +25,17 @@ class PlannedPrompt:
     """If not 0, 1, 2... Such a prompt neither uses nor fills the prefix cache."""
     prefixes: Sequence[CachedPrefix] = ()
     """With `positions`, the start of the prompt, already computed."""
+
+    @cached_property
+    def token_ids(self) -> Indices:
+        """Those that the model is given."""
+        return self.sent_ids if self.plan.kept is None else self.sent_ids[self.plan.kept]
+
+    def by_sent_token(self, depths: Indices) -> Indices:
+        """From a sequence's depths. A token of a dropped passage has passed no layer."""
+        found = np.zeros(len(self.sent_ids), np.int64)
+        found[slice(None) if self.plan.kept is None else self.plan.kept] = depths[: len(self.token_ids)]
+        return found
 
     def all_positions(self) -> NDArray[np.float32]:
         """Of the generated tokens too."""
@@ -42,3 +54,8 @@ class PlannedPrompt:
             return self.prefixes
         reusable = max(0, len(self.token_ids) - self.plan.observation_window)
         return prefix_cache.find(self.plan.stages[0].layers.stop, self.shareable_ids()[:reusable])
+
+    def prefill_work(self, prefix_cache: PrefixCache | None) -> int:
+        """In tokens x layers, with what is cached now."""
+        reused = sum(map(len, self.cached_prefixes(prefix_cache)))
+        return self.plan.prefill_work - reused * len(self.plan.stages[0].layers)

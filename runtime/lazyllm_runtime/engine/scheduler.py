@@ -14,7 +14,7 @@ from lazyllm_runtime.engine.request import Request
 from lazyllm_runtime.engine.runner import Runner, Task
 from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_runtime.errors import memory_error, not_finite_error
-from lazyllm_runtime.routing.warm_prefix import plan_given_cache
+from lazyllm_runtime.routing.warm_prefix import WarmPrefixes
 
 _PATIENCE = 4
 """Later requests may overtake a prefill until they have had this many times its own work."""
@@ -42,6 +42,7 @@ class Scheduler:
 
     def __init__(self, backend: Backend, pool: KVPool, prefix_cache: PrefixCache | None, max_sequences: int) -> None:
         self.backend, self.pool, self.prefix_cache = backend, pool, prefix_cache
+        self._warm_prefixes = WarmPrefixes(prefix_cache, backend.manifest.shape.layers) if prefix_cache else None
         self.observer = Observer()
         self._runner, self.max_sequences = Runner(backend), max_sequences
         self.waiting: list[_Entry] = []
@@ -54,13 +55,11 @@ class Scheduler:
         """In rows x layers of prefill."""
 
     def add(self, request: Request[Any]) -> None:
-        if self.prefix_cache:
-            warm = plan_given_cache(request.prompt.plan, request.prompt.shareable_ids(), self.prefix_cache)
+        if self._warm_prefixes:
+            warm = self._warm_prefixes.plan_for(request.prompt)
             if self.pool.most_bytes(warm) <= self.pool.budget_bytes:
                 request.prompt = replace(request.prompt, plan=warm)
-        plan = request.prompt.plan
-        reused = sum(map(len, request.prompt.cached_prefixes(self.prefix_cache)))
-        work = plan.prefill_work - reused * len(plan.stages[0].layers)
+        plan, work = request.prompt.plan, request.prompt.prefill_work(self.prefix_cache)
         self._arrivals += 1
         insort(self.waiting, _Entry(self._clock + _PATIENCE * work, self._arrivals, request, plan.prefill_slots()))
 
@@ -88,7 +87,7 @@ class Scheduler:
 
     def release(self) -> None:
         """Free the model now, though a traceback may still point here."""
-        self.prefix_cache = None
+        self.prefix_cache = self._warm_prefixes = None
         vars(self.backend).clear()
 
     def _admit(self) -> None:

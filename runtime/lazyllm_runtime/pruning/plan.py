@@ -22,8 +22,6 @@ class Stage:
     prefill_tokens: int
     keep_count: int | None
     """How many unprotected prompt tokens go on after the last layer; None if no cut follows."""
-    chosen: NDArray[np.bool_] | None = None
-    """[prompt tokens] Those that go on, if the router has decided that and no scorer is needed."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,8 @@ class Plan:
     route: str = DENSE_ROUTE
     reason: str = ""
     """Why a policy with routing took that route."""
+    kept: NDArray[np.bool_] | None = None
+    """[tokens sent] If passages were dropped, the tokens that are left. They are the prompt that the rest describes."""
 
     @property
     def cut_layers(self) -> list[int]:
@@ -113,16 +113,15 @@ def make_plan(policy: Policy, layer_count: int, prompt_tokens: int, decode_steps
 
 
 def passage_plan(plan: Plan, kept: NDArray[np.bool_], reason: str) -> Plan:
-    """The same request with one cut, after the first layer, which only the tokens in `kept` pass. None is revived."""
-    count, layer_count, kept_count = plan.prompt_tokens, plan.stages[-1].layers.stop, int(kept.sum())
-    stages = [Stage(range(1), count, kept_count - 1, kept), Stage(range(1, layer_count), kept_count, None)]
-    policy = Policy(revive=0, critiprefill=plan.policy.critiprefill, routing=plan.policy.routing)
-    return Plan(policy, count, plan.decode_steps, slice(0, count - 1), stages, PASSAGES_ROUTE, reason)
+    """The same request with only the tokens in `kept`, closed up: gaps in their positions cost answers."""
+    policy = Policy(critiprefill=plan.policy.critiprefill, routing=plan.policy.routing)
+    shorter = make_plan(policy, plan.stages[-1].layers.stop, int(kept.sum()), plan.decode_steps)
+    return replace(shorter, route=PASSAGES_ROUTE, reason=reason, kept=kept)
 
 
-def cached_plan(plan: Plan, cached_layers: int) -> Plan:
-    """The same request with no cut. It starts from a prefix that has passed `cached_layers`."""
-    count, edges = plan.prompt_tokens, sorted({0, cached_layers, plan.stages[-1].layers.stop})
+def cached_plan(plan: Plan, count: int, cached_layers: int) -> Plan:
+    """The same request with all its `count` tokens and no cut, from a prefix that has passed `cached_layers`."""
+    edges = sorted({0, cached_layers, plan.stages[-1].layers.stop})
     stages = [Stage(range(start, stop), count, None) for start, stop in pairwise(edges)]
     reason = "most of the prompt has been seen before"
     return Plan(Policy(), count, plan.decode_steps, slice(0, count - 1), stages, CACHED_ROUTE, reason)

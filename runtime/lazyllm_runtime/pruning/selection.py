@@ -64,30 +64,7 @@ class ScoreSelector:
         return candidates[np.argsort(-self._scores.total()[candidates], kind="stable")]
 
 
-class RoutedSelector:
-    """The router has chosen already, from the text."""
-
-    def __init__(self, chosen: NDArray[np.bool_]) -> None:
-        self._chosen = chosen
-
-    def reads(self, layer: int) -> bool:
-        return False
-
-    def read(self, attention: AttentionView) -> None:
-        pass
-
-    def choose(self, stage: Stage, candidates: Indices, depth: Indices) -> Indices:
-        return candidates[self._chosen[candidates]]
-
-    def next_step(self) -> None:
-        pass
-
-
-def make_selector(
-    plan: Plan, token_ids: Indices, tokenizer: Tokenizer | None
-) -> PaperSelector | ScoreSelector | RoutedSelector:
-    if (chosen := plan.stages[0].chosen) is not None:
-        return RoutedSelector(chosen)
+def make_selector(plan: Plan, token_ids: Indices, tokenizer: Tokenizer | None) -> PaperSelector | ScoreSelector:
     if not plan.cut_layers or plan.selects_as_published:
         return PaperSelector(plan)
     return ScoreSelector(plan, ScoredPrompt(token_ids, tokenizer, plan.cut_layers))

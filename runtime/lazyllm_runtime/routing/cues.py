@@ -17,7 +17,10 @@ _ORDER_VERBS = _words(
     start begin end stay stick ignore treat think limit mention put copy list describe choose pick select refuse ask
     remember note assume show add check try address greet sign"""
 )
-_LEAD = r"[\W\d_]{0,8}(?:(?:now|then|so|also|and|but|first|next|finally),?\s)?"
+_LEAD = (
+    r"[\W\d_]{0,8}(?:(?:important|note|rule|reminder|instructions?)\W{1,4})?"
+    r"(?:(?:now|then|so|also|and|but|first|next|finally),?\s)?"
+)
 _LABEL = re.compile(
     rf"[\W_]{{0,6}}(?:[\w']{{1,12}}[ _]){{0,4}}{_words('questions? query q ask(?:s|ed)?')}(?: is)?[\"*]{{0,2}}\s?[:>=]",
     re.IGNORECASE,
@@ -42,6 +45,7 @@ _ABOUT_THE_PROMPT = re.compile(
 )
 _WHOLE_TEXT = re.compile(
     r"\b(?:summar\w+|sum\sup|tl;?dr|recap|overview|outline|gist|translat(?:e|ion)|rewrite|rephrase|paraphrase|proofread"
+    r"|(?:fix|correct|check|improve|edit)\s(?:\w+\s){0,2}(?:grammar|spelling|typos|wording|style|text)"
     r"|classify|categori[sz]e|rank|sort|count|enumerate|overall|altogether|in\s(?:total|common|general)"
     r"|(?:main|key|central|common|recurring)\s(?:point|idea|theme|topic|takeaway|finding|argument|message)s?"
     r"|(?:list|name|find|extract|give|show)(?:\sme)?\s(?:all|every|each)"
@@ -50,15 +54,19 @@ _WHOLE_TEXT = re.compile(
     r"|(?:which|many|all|each|any|none)\sof\s(?:these|those|them|the\sabove)|(?:not|never)\smentioned)\b",
     re.IGNORECASE,
 )
-_COMPARES = re.compile(
+_BEYOND_A_LOOK_UP = re.compile(
     r"\b(?:than|most|least|\w{3,}est|best|average|mean|total|sum|other|others|same|before|after|between|since|next"
-    r"|previous|except|not)\b",
+    r"|previous|except|not|else|also|why|cause[sd]?|happened|through|until)\b|\d\s(?:to|-|\u2013)\s\S{0,20}\d|\d\.\.\S*\d",
     re.IGNORECASE,
 )
 _REFERS_BACK = re.compile(
     r"\b(?:it|its|they|them|their|he|him|his|she|her|that|this|those|these|one|ones|else|more|other|also|too|again)\b"
     r"|^\W*(?:and|but|so|what about|how about)\b",
     re.IGNORECASE,
+)
+_CARRIES_ON = re.compile(
+    r"(?:[-*\u2022]|\d{1,2}[.)]|\(?[a-z]\))\s|\W{0,2}(?:[Cc]orrection|[Uu]pdate|Edit|Note|Exception|However|But|Also|Then"
+    r"|Finally|Otherwise|Instead|This|That|These|Those|It|Its|He|She|They|Step)\b"
 )
 _ENGLISH = re.compile(r"\b(?:the|of|and|to|is|was|are|for|with|that|by|on|from|it|at|as)\b", re.IGNORECASE)
 
@@ -96,12 +104,21 @@ def needs_whole_text(text: str) -> bool:
     return bool(_WHOLE_TEXT.search(text))
 
 
-def compares(question: str) -> bool:
-    return bool(_COMPARES.search(question))
+def goes_beyond_a_look_up(question: str) -> bool:
+    return bool(_BEYOND_A_LOOK_UP.search(question))
 
 
 def refers_back(question: str) -> bool:
     return bool(_REFERS_BACK.search(question))
+
+
+def carries_on(paragraph: Span) -> bool:
+    """Whether it makes sense only after the one before, as an item of a list or a correction does."""
+    return bool(_CARRIES_ON.match(paragraph.text))
+
+
+def is_heading(line: Span) -> bool:
+    return not (line.text.endswith((".", "!", "\u3002")) or instruction_share(line))
 
 
 def is_english_prose(text: str) -> bool:

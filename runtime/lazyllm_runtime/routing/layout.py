@@ -7,14 +7,15 @@ from itertools import takewhile
 from statistics import median
 
 from lazyllm_runtime.routing import cues
-from lazyllm_runtime.routing.spans import Span, grouped
+from lazyllm_runtime.routing.spans import Span
 from lazyllm_runtime.routing.turns import ASSISTANT, SYSTEM, USER, Turn
 
 # Lengths are in characters.
 _LONGEST_PASSAGE = 1200
 _HEADING = 100
 _RECORD = 200
-"""Items that are mostly shorter than this are records, not passages."""
+"""Lines that are mostly shorter than this are records, not passages."""
+_LONGEST_SPEAKER = 30
 _LONGEST_QUESTION = 400
 _SHORT_TURN = 300
 _MOST_FRAME_LINES = 16
@@ -35,6 +36,8 @@ class Layout:
     """The line that a plain prompt leaves for the model to finish."""
     task: str
     """The frame of the system's turns and of the user's last."""
+    request: list[str]
+    """The sentences of the question, and the others in the frame of the user's last turn."""
     follows_an_answer: bool
     """Whether the question comes after an earlier exchange, to which it may refer."""
     continues_a_pattern: bool
@@ -58,8 +61,7 @@ def read_layout(turns: list[Turn], query: str | None = None) -> Layout:
     if query and (start := whole.whole.rfind(query)) >= 0:
         asking = [*asking, Span(start, start + len(query), whole.whole)]
     items = [(part.role, _items(part.body)) for part in parts if part.body]
-    lengths = [len(item) for _, own in items for item in own]
-    are_records = sum(length for length in lengths if length < _RECORD) > sum(lengths) / 2
+    are_records = _are_records([part.body for part in parts], [item for _, own in items for item in own])
     passages = [
         passage
         for role, own in items
@@ -74,6 +76,7 @@ def read_layout(turns: list[Turn], query: str | None = None) -> Layout:
         query or " ".join(map(_without_label, asking)).strip(),
         last_lines[0].text if last_lines and len(turns) == 1 and len(last_lines[0]) < _RECORD else "",
         "\n".join(span.text for part in instructing for span in (part.head, part.tail)),
+        [each.text for each in [*asking, *parts[last_user].tail.sentences(), *parts[last_user].head.sentences()]],
         any(part.role == ASSISTANT for part in parts[:asked_in]),
         _continues_a_pattern(parts, last_lines, asking),
     )
@@ -107,6 +110,9 @@ def _frame(lines: list[Span], from_the_end: bool) -> list[Span]:
         if is_question or cues.instruction_share(line) > 1 / 3 or all(map(cues.introduces, sentences)):
             found.append(line)
         elif len(line) > _HEADING and not (from_the_end and _follows_a_label(line)):
+            # A question that ends a paragraph of many is as likely to be the text's own.
+            if len(lines) >= _REPEATS and len(line) <= _LONGEST_PASSAGE:
+                return [*found, *takewhile(cues.instructs, sentences)]
             return [*found, *takewhile(lambda each: cues.asks(each) or cues.instructs(each), sentences)]
     return found
 
@@ -164,21 +170,51 @@ def _items(body: Span) -> list[Span]:
     return [piece for paragraph in body.paragraphs() for piece in paragraph.pieces(_LONGEST_PASSAGE)]
 
 
+def _are_records(bodies: list[Span], items: list[Span]) -> bool:
+    paragraphs = {paragraph for body in bodies for paragraph in body.paragraphs()}
+    is_prose = {item: item in paragraphs and "\n" not in item.text for item in items}
+    short = (len(item) for item in items if len(item) < (_HEADING if is_prose[item] else _RECORD))
+    labels = Counter(item.text.partition(":")[0] for item in items if ":" in item.text[:_LONGEST_SPEAKER])
+    speakers = [count for count in labels.values() if count >= _REPEATS]
+    is_transcript = len(speakers) > 1 and sum(speakers) > 0.8 * len(items) and max(speakers) > min(speakers) + 1
+    return is_transcript or sum(short) > sum(map(len, items)) / 2
+
+
 def _passages(role: str, items: list[Span], are_records: bool) -> list[Span]:
-    """A short item at either end may be an instruction in words that we do not know, or a table's header."""
-    short, openings = median(map(len, items)) / 2, Counter(map(_opening, items))
-    first, last = (
-        are_records or (len(item) < short and openings[_opening(item)] <= len(items) / 2)
-        for item in (items[0], items[-1])
-    )
-    items = items[first : len(items) - last]
-    if not are_records:
-        items = grouped(items, _HEADING, _LONGEST_PASSAGE + _HEADING)
+    """The first record may be a table's header, and the last the one to finish."""
+    items = items[1:-1] if are_records else _joined(items)
     if role != SYSTEM:
         return [item for item in items if cues.instruction_share(item) < 1 / 2]
     return [
         item for item in items if not cues.may_state_a_rule(item) and (are_records or cues.is_english_prose(item.text))
     ]
+
+
+def _joined(items: list[Span]) -> list[Span]:
+    """Each with its heading and what carries it on. One that is out of place may be an instruction, and is left out."""
+    short = median([len(item) for item in items if len(item) >= _HEADING] or [_HEADING]) / 2
+    opening, count = Counter(map(_opening, items)).most_common(1)[0]
+    are_marked = count > 0.7 * len(items)
+    passages: list[Span] = []
+    start = None
+    for index, item in enumerate(items):
+        is_marked = are_marked and _opening(item) == opening
+        if len(item) < _HEADING and cues.is_heading(item) and 0 < index < len(items) - 1:
+            start = item.start if start is None else start
+            continue
+        follows = passages and index and passages[-1].stop == items[index - 1].stop
+        if (
+            follows
+            and not is_marked
+            and cues.carries_on(item)
+            and item.stop - passages[-1].start <= 2 * _LONGEST_PASSAGE
+        ):
+            if not cues.instruction_share(item):
+                passages[-1] = Span(passages[-1].start, item.stop, item.whole)
+        elif is_marked or (len(item) >= short and not are_marked):
+            passages.append(Span(item.start if start is None else start, item.stop, item.whole))
+        start = None
+    return passages
 
 
 def _opening(item: Span) -> str:

@@ -35,7 +35,7 @@ class Match:
     """[passages] That each holds the answer."""
     coverage: float
     """The share of the question's terms, weighed by rarity, that the best passage has."""
-    terms: int = 0
+    terms: int
     """In the question."""
 
     def likely(self, least_chance: float) -> Mask:
@@ -59,7 +59,7 @@ class Index:
         asked = content_terms(question)
         scores = np.array(bm25(asked, self._counts))
         if not scores.any():
-            return Match(scores, 0)
+            return Match(scores, 0, len(set(asked)))
         phrases = set(pairwise(asked))
         shared_phrases = [len(phrases.intersection(pairwise(terms))) / max(1, len(phrases)) for terms in self._terms]
         distinct = set(asked)
@@ -76,7 +76,7 @@ class Index:
         return Match(log_odds * min(1, coverage / _SURE_COVERAGE), coverage, len(distinct))
 
     def look_up(self, question: str) -> Mask | None:
-        """The records that hold an identifier or a name from the question, and those that they refer to.
+        """The records that hold an identifier or a name from the question, those that they refer to, and odd ones.
 
         None unless the records share a form, and each identifier in the question is in some of them.
         """
@@ -92,7 +92,9 @@ class Index:
             found = [not keys.isdisjoint(counts) for counts in self._counts]
             terms = {term for terms, is_found in zip(self._terms, found, strict=True) if is_found for term in terms}
             keys |= {term for term in terms if len(term) > 3 and self._holders[term] <= _MOST_HOLDERS}
-        return np.array(found)
+        # A line of another form, as in a stack trace, may belong to any record.
+        form = {term for term, holders in self._holders.items() if holders >= count / 2}
+        return np.array(found) | np.array([2 * len(form & counts.keys()) <= len(form) for counts in self._counts])
 
     def _subject(self, index: int) -> set[str]:
         """Without a number or a word such as "Document", which every passage may start with."""

@@ -24,6 +24,7 @@ FRAME = -1
 
 _FEWEST_PASSAGES = 4
 _LEAST_COVERAGE = 0.25
+_MOST_SENTENCES = 16
 _MOST_KEPT = 0.7
 """Of the prompt. Past it the gain is not worth the risk."""
 
@@ -63,7 +64,7 @@ class Router:
     def route(self, plan: Plan, token_ids: Sequence[int], query: str | None) -> Plan:
         """`plan` is that of the policy's own cuts."""
         routing = plan.policy.routing
-        if routing is None or routing.least_chance is None or plan.stages[-1].layers.stop == 1:
+        if routing is None or routing.least_chance is None:
             return plan
         if plan.prompt_tokens < plan.policy.min_prompt_tokens:
             return replace(plan, reason=f"the prompt is under {plan.policy.min_prompt_tokens} tokens")
@@ -110,10 +111,16 @@ def _question(layout: Layout, trusting: bool, is_given: bool) -> str:
 def _passages(layout: Layout, question: str, least_chance: float, is_vouched_for: bool) -> Mask:
     index = Index([passage.text for passage in layout.passages])
     if not layout.are_records:
-        match = index.match(question)
-        _require(match.coverage > (0 if is_vouched_for else _LEAST_COVERAGE), "no passage matches the question")
-        return match.likely(least_chance)
-    found = None if cues.compares(question) else index.look_up(question)
+        match, each_question = index.match(question), question.split("?")[:-1][:_MOST_SENTENCES]
+        parts = [part for part in map(index.match, each_question) if part.terms > 1] if len(each_question) > 1 else []
+        coverage = min(part.coverage for part in parts or [match])
+        _require(coverage > (0 if is_vouched_for else _LEAST_COVERAGE), "no passage matches the question")
+        kept = match.likely(least_chance)
+        # "Also give the price" and "My kettle has failed" ask for passages too.
+        for part in map(index.match, list(dict.fromkeys(layout.request))[:_MOST_SENTENCES]):
+            kept[part.log_odds.argmax()] |= part.coverage > _LEAST_COVERAGE
+        return kept
+    found = None if cues.goes_beyond_a_look_up(question) else index.look_up(question)
     if found is None:
         raise _DeclinedError("the prompt is short items, and the question does not just look one up")
     return np.convolve(found, np.ones(3), "same") > 0  # A record may go on in the next line.

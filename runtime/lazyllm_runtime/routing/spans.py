@@ -53,7 +53,7 @@ class Span:
         if len(self) <= longest:
             return [self]
         parts = self._split(separator)
-        return grouped(parts, longest // 2, longest) if regroup else parts
+        return _grouped(parts, longest // 2, longest) if regroup else parts
 
     def _split(self, separator: re.Pattern[str]) -> list["Span"]:
         breaks = (edge for found in separator.finditer(self.whole, self.start, self.stop) for edge in found.span())
@@ -61,8 +61,8 @@ class Span:
         return [part for part in map(self.between, edges[::2], edges[1::2]) if part]
 
 
-def grouped(spans: list[Span], shortest: int, longest: int) -> list[Span]:
-    """A span under `shortest` characters takes in the next, as a heading does its text, if the two fit `longest`."""
+def _grouped(spans: list[Span], shortest: int, longest: int) -> list[Span]:
+    """A span under `shortest` characters takes in the next, if the two fit `longest`."""
     groups: list[Span] = []
     for span in spans:
         if groups and len(last := groups[-1]) < shortest and span.stop - last.start <= longest:

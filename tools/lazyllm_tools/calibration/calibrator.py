@@ -78,7 +78,7 @@ class Calibrator:
             with_routing(cuts.policy, passages.policy, trusting=False),
             [replace(row, route=route) for route, fit in routes.items() for row in fit.held_out],
             "; ".join(filter(None, [cuts.note, passages.note])),
-            [*cuts.warnings, *passages.warnings],
+            [*cuts.warnings, *passages.warnings, *_unjudged(cases)],
         )
         return {DEFAULT: default, RETRIEVAL: Fit(with_routing(cuts.policy, passages.policy, trusting=True))}
 
@@ -159,6 +159,14 @@ class Calibrator:
     ) -> Search:
         self._budget.expect(len(fitting) + len(held_out), passes)
         return Search(name, fitting, held_out, limit, self._budget, passes)
+
+
+def _unjudged(cases: Sequence[ProbeCase]) -> list[str]:
+    judged = {case.shape for case in cases if case.telling}
+    return [
+        f"the dense model answered no probe of the kind 'question {shape}', so they show nothing about pruning"
+        for shape in dict.fromkeys(case.shape for case in cases if case.shape and case.shape not in judged)
+    ]
 
 
 def _for_cuts(cases: Sequence[ProbeCase]) -> list[ProbeCase]:

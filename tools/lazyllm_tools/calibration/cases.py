@@ -126,7 +126,7 @@ class RecordCase(Case):
         text, record = completion.text, self._record
         if record.task.first_line_only or record.task.metric == "first_line":
             text = opening_line(text)
-        if not policy.cuts:
+        if policy == Policy():
             self._dense_text = text
         likeness = 1.0 if text == self._dense_text else rouge_l(text, self._dense_text)
         score = record.score(text) if record.answers else 100 * likeness

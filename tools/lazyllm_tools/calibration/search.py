@@ -12,8 +12,8 @@ from lazyllm_tools.evaluation.summary import paired_interval
 Results = list[tuple[Case, Measure]]
 
 _FEWEST_TO_GIVE_UP = 6
-_MOST_LOSS = 10
-"""In points. No kind or shape of prompt is allowed more for being a small sample."""
+_MOST_LOSS, _MOST_LOSS_ALONE = 10, 40
+"""In points: on any kind or shape of prompt, however few; and if it has a single prompt, whose score swings by 20."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class Search:
     """Dense passes' worth of time that a case takes. The budget already expects one candidate's cases."""
 
     def climb(self, ladder: Sequence[Policy]) -> Fit:
-        points, notes, turned_down = self.limit.points, [], 0
+        points, turned_down = self.limit.points, 0
+        notes: list[str] = []
         self.budget.expect(-len(self.fitting) - len(self.held_out), self.passes)
         for rung, policy in enumerate(ladder, 1):
             description = f"Trying {self.name}, candidate {rung}"
@@ -69,9 +70,7 @@ class Search:
                 results += (held := self._try(description, policy, self.held_out, may_give_up=False))
                 # Together too, as a kind has too few held-out cases to be judged alone.
                 if held and _loss(held, self.limit.held_out_margin) <= points and _within(results, points, 0):
-                    flattered = (
-                        f"the held-out prompts turned down {turned_down} faster, so they flatter this one a little"
-                    )
+                    flattered = f"the held-out prompts turned down {turned_down}, so they are not quite unseen"
                     rows = [_measured(kind, part) for kind, part in _grouped(held, _kind).items()]
                     note = "; ".join([*notes[-1:], *[flattered] * bool(turned_down)])
                     return Fit(policy, rows, note, self._warnings(results))
@@ -102,7 +101,8 @@ class Search:
 
 
 def _lost(group: str, results: Results) -> str:
-    return f"lost {_loss(results, 0):.1f} points on {len(results)} prompts of the kind {group!r}"
+    prompts = "1 prompt" if len(results) == 1 else f"{len(results)} prompts"
+    return f"lost {_loss(results, 0):.1f} points on {prompts} of the kind {group!r}"
 
 
 def _within(results: Results, points: float, margin: float) -> bool:
@@ -111,7 +111,8 @@ def _within(results: Results, points: float, margin: float) -> bool:
         return False
     losses = sum(len(part) * max(0, _loss(part, margin)) for part in _grouped(results, _kind).values())
     return losses / len(results) <= points and all(
-        (len(part) < 3 or _loss(part, -1) <= points) and _loss(part, 0) <= max(points, _MOST_LOSS)
+        (len(part) < 3 or _loss(part, -1) <= points)
+        and _loss(part, 0) <= max(points, _MOST_LOSS if len(part) > 1 else _MOST_LOSS_ALONE)
         for part in _groups(results).values()
     )
 

@@ -59,7 +59,7 @@ class _Steps(Observer):
 
     def stepped(self, sequence: EngineSequence, logits: Logits) -> None:
         if not self.logits:
-            self.prefill_depths = sequence.depth[: sequence.length].copy()
+            self.prefill_depths = sequence.prompt.by_sent_token(sequence.depth)
         self.logits.append(logits.copy())
 
 
