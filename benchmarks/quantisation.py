@@ -1,4 +1,4 @@
-"""How far quantised bundles' predictions move from a floating-point one's, token by token along a text."""
+"""How far quantised bundles' predictions move from a floating-point one's, token by token along texts."""
 
 import argparse
 from pathlib import Path
@@ -9,32 +9,33 @@ from lazyllm_runtime import Policy
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
 
-CONTEXT = 64
 
-
-def log_probabilities(bundle: Path, text: str, count: int) -> tuple[np.ndarray, list[int]]:
-    model = Model.load(bundle, EngineSettings())
-    tokens = model.encoder.encode(text[: 8 * (CONTEXT + count)])[: CONTEXT + count]
-    following = tokens[CONTEXT:]
-    logits = np.array(model.logits_along(tokens[:CONTEXT], following, Policy()))
+def log_probabilities(model: Model, tokens: list[int], context: int) -> np.ndarray:
+    logits = np.array(model.logits_along(tokens[:context], tokens[context:], Policy()))
     logits -= logits.max(1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(1, keepdims=True)), following
+    return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
     parser.add_argument("bundles", type=Path, nargs="+", help="the floating-point one first")
-    parser.add_argument("--tokens", type=int, default=600)
+    parser.add_argument("--text", type=Path, action="append", required=True)
+    parser.add_argument("--context", type=int, default=300, help="tokens to prefill")
+    parser.add_argument("--tokens", type=int, default=200, help="tokens to predict after them")
+    parser.add_argument("--threads", type=int)
     options = parser.parse_args()
-    text, exact = options.text.read_text(encoding="utf-8-sig"), None
+    count, exact = options.context + options.tokens, {}
     for bundle in options.bundles:
-        found, following = log_probabilities(bundle, text, options.tokens)
-        exact = found if exact is None else exact
-        perplexity = np.exp(-found[np.arange(len(following)), following].mean())
-        divergence = (np.exp(exact) * (exact - found)).sum(1).mean()
-        same = (found.argmax(1) == exact.argmax(1)).mean()
-        print(f"{bundle}: perplexity {perplexity:.2f}, KL divergence {divergence:.4f}, same best token {same:.1%}")
+        model = Model.load(bundle, EngineSettings(threads=options.threads))
+        for path in options.text:
+            tokens = model.encoder.encode(path.read_text(encoding="utf-8-sig")[: 8 * count])[:count]
+            found, following = log_probabilities(model, tokens, options.context), tokens[options.context :]
+            reference = exact.setdefault(path, found)
+            perplexity = np.exp(-found[np.arange(len(following)), following].mean())
+            divergence = (np.exp(reference) * (reference - found)).sum(1).mean()
+            same = (found.argmax(1) == reference.argmax(1)).mean()
+            print(f"{bundle}, {path}: perplexity {perplexity:.2f}, KL {divergence:.4f}, same best token {same:.1%}")
+        model.engine.close()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 #   docker build -f samples/Dockerfile -t lazyllm-trt .
 #   docker run -p 127.0.0.1:8000:8000 -v "$PWD/engines:/engines:ro" --stop-timeout 120 lazyllm-trt
 FROM python:3.12-slim
+# For the CPU operators, which are compiled for the processor that the container runs on.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY exporter exporter

@@ -56,6 +56,14 @@ def test_a_version_2_bundle_with_int4_weights_and_stored_policies_gives_the_same
         assert integer_kernels.generate(messages, 2, policy).token_ids == tokens[:2]
 
 
+def test_a_w8a8_bundle_gives_the_same_tokens():
+    folder, text = Path(__file__).parent / "fixtures" / "w8a8", "Integer weights keep their meaning."
+    assert LLM(folder, backend="torch").generate(text, 8, "dense").token_ids == [5, 139, 3, 152, 151, 255, 102, 233]
+    # The integer kernels round their inputs as well, so only a clear winner is certain.
+    logits = LLM(folder).next_logits(text, "dense")
+    assert (logits.argmax(), logits.max()) == (5, pytest.approx(6.28, abs=0.15))
+
+
 def test_a_version_1_document_cache_gives_the_same_tokens():
     fixtures = Path(__file__).parent / "fixtures"
     documents, cache = ["Owls hunt.", "Tea is hot."], fixtures / "documents_v1.safetensors"

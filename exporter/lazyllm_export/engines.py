@@ -71,7 +71,7 @@ def build_engines(
     shape: ModelShape,
     build: EngineBuild,
     report: Callable[[str], None],
-    bits: int | None,
+    quantize: str | None,
 ) -> None:
     job = {
         "package": build.package,
@@ -107,8 +107,8 @@ def build_engines(
     if worker.returncode:
         cause = " ".join(messages)[-600:] or f"it ended with status {worker.returncode}"
         advice = "try a smaller --max-context, or --target onnxruntime"
-        if bits:
-            advice = f"it may not support --quantize int{bits}; export without it, or {advice}"
+        if quantize:
+            advice = f"it may not support --quantize {quantize}; export without it, or {advice}"
         raise LazyLLMError(f"{build.package} {build.version} could not build {current}: {cause}; {advice}")
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,10 +13,12 @@ import torch
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.engines import build_engines, plan_build, runnable_package
 from lazyllm_export.model_graphs import ModelGraphs, refusing_failures
+from lazyllm_export.smoothing import Smoothing
 from lazyllm_export.staging import Staging, check_destination, staged
 from lazyllm_export.support import context_length
 from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
+from lazyllm_export.w8a8_matmuls import matrix_groups, with_w8a8_matmuls
 from lazyllm_export.weights import Weight, copy_weights, rounded_weight
 from lazyllm_runtime.backends.onnxruntime.nodes import queries_graph
 from lazyllm_runtime.backends.torch.weightless_model import stored_names
@@ -25,6 +28,7 @@ from lazyllm_runtime.bundle.manifest import (
     HEAD_ROWS,
     QUANTISED_BITS,
     TARGETS,
+    W8A8,
     Manifest,
     Quantisation,
     graph_names,
@@ -70,14 +74,13 @@ def export(
         raise LazyLLMError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     if (target, dtype) == ("onnxruntime", "bfloat16"):
         raise LazyLLMError("ONNX Runtime cannot run bfloat16; use --dtype float32 or float16, or --target tensorrt")
-    bits = QUANTISED_BITS.get(str(quantize))
-    if quantize is not None and not bits:
+    if quantize is not None and str(quantize) not in QUANTISED_BITS:
         raise LazyLLMError(f"quantize must be one of {', '.join(QUANTISED_BITS)}, not {quantize!r}")
     try:
         destination = Path(os.path.realpath(out))
         check_destination(destination, force)
         checkpoint = Checkpoint(model, revision and require_path("revision", revision))
-        job = _Export(checkpoint, target, dtype, bits, context_length(checkpoint.config, max_context), progress)
+        job = _Export(checkpoint, target, dtype, quantize, context_length(checkpoint.config, max_context), progress)
         with staged(destination) as staging:
             staging.publish(job.write(staging))
     except OSError as error:
@@ -90,16 +93,19 @@ class _Export:
         checkpoint: Checkpoint,
         target: str,
         dtype: str,
-        bits: int | None,
+        quantize: str | None,
         max_context: int,
         progress: Progress | None,
     ) -> None:
-        self._checkpoint, self._dtype, self._bits, self._progress = checkpoint, dtype, bits, progress
-        self._target = target
+        self._checkpoint, self._dtype, self._quantize, self._progress = checkpoint, dtype, quantize, progress
+        self._target, self._smoothing = target, Smoothing()
+        self._bits = QUANTISED_BITS[quantize] if quantize and quantize != W8A8 else None
+        """Of weights in blocks."""
         self._build = plan_build(max_context) if target == "tensorrt" else None
-        self._graphs = graphs = ModelGraphs(checkpoint.config, target, dtype, bits, max_context)
+        self._graphs = graphs = ModelGraphs(checkpoint.config, target, dtype, self._bits, max_context)
         self._engine_names = graph_names(graphs.attention) if self._build else []
-        self._steps_done, self._steps = 0, 2 * graphs.shape.layers + len(self._engine_names) + 2
+        passes = 3 if quantize == W8A8 else 2
+        self._steps_done, self._steps = 0, passes * graphs.shape.layers + len(self._engine_names) + 2
         self._weights: dict[str, Weight] = {}
         """By parameter, as each is written."""
         checkpoint.open_weights()
@@ -113,12 +119,17 @@ class _Export:
         special_tokens = _write_text_files(self._checkpoint, staging)
         for name, graph in graphs.selection_graphs().items():
             ir.save(graph, staging.path(f"{name}.onnx"))
+        quantisation = Quantisation(self._bits, graphs.kept) if self._bits else None
+        if self._quantize == W8A8:
+            quantisation = self._fit_w8a8()
         self._report("Embedding and head")
-        outer = {"embedding": graphs.embedding, "head": graphs.head}
-        self._write_graphs(staging, outer, {name: name for graph in outer.values() for name in graph.parameters})
+        own_names = {name: name for graph in (graphs.embedding, graphs.head) for name in graph.parameters}
+        outer = {"embedding": graphs.embedding, "head": self._as_fitted(graphs.head, own_names)}
+        self._write_graphs(staging, outer, own_names)
         for index in range(shape.layers):
             self._report(f"Layer {index}")
             layer, own_names = graphs.layer(index)
+            layer = self._as_fitted(layer, own_names)
             self._write_graphs(staging, {layer_name(index): layer}, own_names)
             if self._build:  # ONNX Runtime's back ends cut it from the layer themselves.
                 queries = queries_graph(ir.to_proto(layer.model))
@@ -127,7 +138,7 @@ class _Export:
         with refusing_failures(self._checkpoint.config, "the check of its graphs"):
             Verification(self._checkpoint, staging, shape, self._dtype, self._rounded_weight, self._report).run()
         if self._build:
-            build_engines(staging, self._engine_names, shape, self._build, self._report, self._bits)
+            build_engines(staging, self._engine_names, shape, self._build, self._report, self._quantize)
 
         self._report("Checksums")
         return Manifest(
@@ -142,19 +153,45 @@ class _Export:
             end_token_ids=end_token_ids,
             special_tokens=special_tokens,
             files=staging.files(),
-            quantisation=Quantisation(self._bits, graphs.kept) if self._bits else None,
+            quantisation=quantisation,
             attention=graphs.attention,
             head_rows=HEAD_ROWS,
         )
+
+    def _fit_w8a8(self) -> Quantisation:
+        graphs, smoothing = self._graphs, self._smoothing
+        parts = [*map(graphs.layer, range(graphs.shape.layers)), (graphs.head, {})]
+        groups = [
+            [replace(each, name=own_names.get(each.name, each.name)) for each in group]
+            for traced, own_names in parts
+            for group in matrix_groups(traced)
+        ]
+        with refusing_failures(self._checkpoint.config, "the fitting of W8A8"):
+            smoothing.fit(self._checkpoint, graphs.shape, groups, self._rounded_weight, self._report)
+        names = (own_names.get(name, name) for traced, own_names in parts for name in traced.parameters)
+        kept = [name for name in names if len(graphs.shape_of(name)) > 1 and name not in smoothing.factors]
+        for name in kept:
+            error = smoothing.harmed.get(name)
+            cause = "it is not a linear layer's" if error is None else f"int8 would move its output by {error:.0%}"
+            logger.warning("%s stays in %s: %s", name, self._dtype, cause)
+        return Quantisation(8, kept, activation_bits=8)
+
+    def _as_fitted(self, traced: Traced, own_names: Mapping[str, str]) -> Traced:
+        if self._quantize != W8A8:
+            return traced
+        return with_w8a8_matmuls(traced, [name for name, own in own_names.items() if own in self._smoothing.factors])
 
     def _write_graphs(self, staging: Staging, graphs: Mapping[str, Traced], own_names: Mapping[str, str]) -> None:
         """They share a weight file. `own_names` gives the parameter that takes the place of each traced one."""
         weights, stored_as = {}, {}
         for traced_name, name in own_names.items():
             bits = self._bits if traced_name in self._graphs.quantised else None
+            smoothing = self._smoothing.factors.get(name)
             # A quantised head no longer equals the embedding that it was tied to.
-            stored_as[traced_name] = name if bits else self._stored_names[name]
-            weight = Weight(self._stored_names[name], self._graphs.shape_of(name), bits, self._target == "tensorrt")
+            stored_as[traced_name] = name if bits or smoothing is not None else self._stored_names[name]
+            weight = Weight(
+                self._stored_names[name], self._graphs.shape_of(name), bits, self._target == "tensorrt", smoothing
+            )
             weights[stored_as[traced_name]] = self._weights[name] = weight
         path = staging.path(weights_role(next(iter(graphs))))
         places = copy_weights(self._checkpoint, weights, getattr(torch, self._dtype), path)

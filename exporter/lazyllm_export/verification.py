@@ -1,7 +1,6 @@
 """Hold the written graphs to the checkpoint's own forward pass, a layer at a time, before the bundle appears.
 
-The reference shares nothing with tracing: it is the unchanged model with eager attention, in float32. Each module has
-its weights only while it runs.
+The reference shares nothing with tracing.
 """
 
 from collections.abc import Callable
@@ -16,8 +15,9 @@ from torch import Tensor, nn
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.staging import Staging
+from lazyllm_export.streamed_model import streamed_model
 from lazyllm_export.widened_graph import WidenedGraph
-from lazyllm_runtime.backends.torch.weightless_model import find_layers, set_parameter, weightless_model
+from lazyllm_runtime.backends.torch.weightless_model import find_layers
 from lazyllm_runtime.bundle.manifest import ModelShape, layer_name
 from lazyllm_runtime.errors import LazyLLMError
 
@@ -50,12 +50,9 @@ class Verification:
 
     @torch.no_grad()
     def run(self) -> None:
-        model = weightless_model(self._checkpoint.config, torch.float32, "eager")
-        layers_name, layers = find_layers(model)
+        model = streamed_model(self._checkpoint.config, self._weight)
+        layers = find_layers(model)[1]
         layers[0].register_forward_pre_hook(self._check_embedding, with_kwargs=True)
-        for name, module in model.named_modules():
-            if module in layers or not name.startswith(f"{layers_name}."):
-                self._load_while_running(module, name, recurse=module in layers)
         for index, layer in enumerate(layers):
             layer.register_forward_hook(partial(self._check_layer, index))
         token_ids, positions = (torch.from_numpy(each).long()[None] for each in (self._token_ids, self._positions))
@@ -63,20 +60,6 @@ class Verification:
         rows = np.arange(len(self._states))[-2:]
         found = self._graph("head")(states=self._states, rows=rows)["logits"]
         self._compare("head", found.reshape(len(rows), -1), logits[0, -2:].numpy())
-
-    def _load_while_running(self, module: nn.Module, prefix: str, recurse: bool) -> None:
-        empty = dict(module.named_parameters(recurse=recurse, remove_duplicate=False))
-
-        def load(*_: Any) -> None:
-            for name in empty:
-                set_parameter(module, name, nn.Parameter(self._weight(f"{prefix}.{name}".lstrip(".")), False))
-
-        def unload(*_: Any) -> None:
-            for name, parameter in empty.items():
-                set_parameter(module, name, parameter)
-
-        module.register_forward_pre_hook(load)
-        module.register_forward_hook(unload)
 
     def _check_embedding(self, layer: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Any]) -> None:
         self._states = (arguments[0] if arguments else options["hidden_states"])[0].numpy().copy()

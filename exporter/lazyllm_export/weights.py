@@ -2,17 +2,18 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from lazyllm_export.checkpoint import Checkpoint
-from lazyllm_runtime.bundle.quantisation import SCALES, dequantise, part_shapes, quantise
+from lazyllm_runtime.bundle import w8a8
+from lazyllm_runtime.bundle.quantisation import CODES, SCALES, dequantise, part_shapes, quantise
 from lazyllm_runtime.errors import LazyLLMError
 
-_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
+_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8", torch.int8: "I8"}
 _ALIGNMENT = 4096
 
 
@@ -23,19 +24,19 @@ class Weight:
     shape: tuple[int, ...]
     bits: int | None = None
     symmetric: bool = False
+    smoothing: torch.Tensor | None = None
+    """For W8A8, in place of the two above."""
 
 
 def copy_weights(
     checkpoint: Checkpoint, weights: Mapping[str, Weight], dtype: torch.dtype, path: Path
 ) -> dict[str, range]:
     """Write them a block at a time; safetensors' own writer needs them whole. Returns where each stored tensor lies."""
-    layouts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
-    for name, weight in weights.items():
-        if weight.bits:
-            for part, shape in part_shapes(weight.shape, weight.bits, weight.symmetric).items():
-                layouts[f"{name}.{part}"] = shape, dtype if part == SCALES else torch.uint8
-        else:
-            layouts[name] = weight.shape, dtype
+    layouts = {
+        _part_name(name, part): layout
+        for name, weight in weights.items()
+        for part, layout in _layouts(weight, dtype).items()
+    }
     described, spans, end = {}, {}, 0
     # The widest type first, so that each is aligned. Like parts go together, so that the runtime can pack matmuls.
     for name in sorted(layouts, key=lambda name: (-layouts[name][1].itemsize, name.rpartition(".")[2])):
@@ -50,16 +51,18 @@ def copy_weights(
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name, weight in weights.items():
-            for block in checkpoint.read_blocks(weight.source):
-                for stored, tensor in _stored_as(name, weight, _converted(weight.source, block, dtype)).items():
-                    file.seek(cursors[stored])
-                    cursors[stored] += file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+            for parts in _stored_blocks(checkpoint, weight, dtype):
+                for part, tensor in parts.items():
+                    file.seek(cursors[stored := _part_name(name, part)])
+                    cursors[stored] += file.write(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
     return places
 
 
 def rounded_weight(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
     """In float32, with the values that `copy_weights` stores."""
     blocks = (block.to(dtype) for block in checkpoint.read_blocks(weight.source))
+    if weight.smoothing is not None:
+        return w8a8.dequantise(_w8a8_parts(blocks, weight.smoothing))
     whole, filled = torch.empty(weight.shape or (1,)), 0
     for block in blocks:
         if weight.bits:
@@ -70,10 +73,36 @@ def rounded_weight(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) -
     return whole.reshape(weight.shape)
 
 
-def _stored_as(name: str, weight: Weight, block: torch.Tensor) -> dict[str, torch.Tensor]:
-    if not weight.bits:
-        return {name: block}
-    return {f"{name}.{part}": tensor for part, tensor in quantise(block, weight.bits, weight.symmetric).items()}
+def _part_name(name: str, part: str) -> str:
+    return f"{name}.{part}" if part else name
+
+
+def _layouts(weight: Weight, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """By part. A weight in floating point has one, with no name."""
+    if weight.smoothing is not None:
+        shape = weight.shape if w8a8.is_transposed(weight.smoothing) else weight.shape[::-1]
+        floats = {SCALES: shape[1:], w8a8.SMOOTHING: tuple(weight.smoothing.shape)}
+        return {CODES: (shape, torch.int8)} | {part: (each, torch.float32) for part, each in floats.items()}
+    if weight.bits:
+        shapes = part_shapes(weight.shape, weight.bits, weight.symmetric)
+        return {part: (shape, dtype if part == SCALES else torch.uint8) for part, shape in shapes.items()}
+    return {"": (weight.shape, dtype)}
+
+
+def _stored_blocks(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) -> Iterator[dict[str, torch.Tensor]]:
+    blocks = (_converted(weight.source, block, dtype) for block in checkpoint.read_blocks(weight.source))
+    if weight.smoothing is not None:
+        yield _w8a8_parts(blocks, weight.smoothing)
+    else:
+        yield from (quantise(block, weight.bits, weight.symmetric) if weight.bits else {"": block} for block in blocks)
+
+
+def _w8a8_parts(blocks: Iterable[torch.Tensor], smoothing: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Whole, since the codes are stored by input."""
+    if w8a8.is_transposed(smoothing):
+        blocks = [torch.cat([*blocks]).T]
+    found = [w8a8.quantise(block, smoothing) for block in blocks]
+    return {part: torch.cat([each[part] for each in found], -1) for part in found[0]} | {w8a8.SMOOTHING: smoothing}
 
 
 def _converted(name: str, block: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

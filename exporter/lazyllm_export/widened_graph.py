@@ -40,7 +40,10 @@ def _widen(graph: GraphProto) -> None:
         value.type.tensor_type.ClearField("shape")
         if value.type.tensor_type.elem_type in _HALVES:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
+    codes = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear"}
     for node in graph.node:
+        if codes & {*node.input, *node.output}:  # W8A8 rounds its inputs with a scale of 1.
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output))
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _widen(attribute.g)

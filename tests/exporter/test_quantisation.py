@@ -68,7 +68,11 @@ def test_every_product_is_quantised_and_the_head_too(quantised):
         nodes = onnx.load(folder / f"{graph}.onnx", load_external_data=False).graph.node
         products = [node for node in nodes if "MatMul" in node.op_type]
         assert [onnx.helper.get_node_attr_value(node, "bits") for node in products] == [bits] * count
-    assert json.loads((folder / "manifest.json").read_text())["quantisation"] == {"bits": bits, "kept": []}
+    assert json.loads((folder / "manifest.json").read_text())["quantisation"] == {
+        "bits": bits,
+        "kept": [],
+        "activation_bits": 0,
+    }
     stored = load_file(folder / "layer_03.safetensors")
     assert stored["model.layers.3.mlp.up_proj.weight.codes"].nbytes == 96 * 64 * bits // 8
 
@@ -93,7 +97,8 @@ def test_the_kernels_compute_the_model_with_the_stored_weights(quantised, tied_c
     assert assert_follows_reference(LLM(folder, backend="torch"), model, EDGE_SCHEDULES["adjacent layers"]) > 0
 
 
-def test_joining_and_packing_change_no_result(quantised, as_stored):
+def test_joining_and_packing_change_no_result(quantised, as_stored, monkeypatch):
+    monkeypatch.setenv("LAZYLLM_NATIVE", "0")  # So that both have the same attention kernel.
     joined, stored = LLM(quantised[0]), as_stored(quantised[0])
     for policy in "dense", {"cuts": EDGE_SCHEDULES["adjacent layers"]}:
         prompt = random_prompt(50)
@@ -128,7 +133,7 @@ def test_a_shape_that_does_not_divide_is_kept_and_reported(tmp_path, caplog):
     assert relative_error(logits, last_logits(load_model(checkpoint), random_prompt(30))) < 0.06
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("precision", ["w8a8", "int8", "int4"])
 def test_tensorrt_builds_it_and_its_graphs_are_right(precision, tmp_path):
     checkpoint = make_checkpoint(tmp_path / "checkpoint", num_hidden_layers=1)
     export(checkpoint, tmp_path / "engines", target="tensorrt", dtype="float32", quantize=precision)
@@ -136,10 +141,11 @@ def test_tensorrt_builds_it_and_its_graphs_are_right(precision, tmp_path):
     model, prompt = with_stored_weights(checkpoint, tmp_path / "engines"), random_prompt(30)
     logits = LLM(tmp_path / "engines", device="cpu").next_logits(prompt, "dense")
     assert relative_error(logits, last_logits(model, prompt)) < 0.03
-    assert relative_error(logits, last_logits(load_model(checkpoint), prompt)) < {"int8": 0.05, "int4": 0.4}[precision]
+    most_error = {"w8a8": 0.08, "int8": 0.05, "int4": 0.4}[precision]
+    assert relative_error(logits, last_logits(load_model(checkpoint), prompt)) < most_error
 
 
 @pytest.mark.parametrize("value", ["int3", "", 4, True])
 def test_another_precision_is_refused_by_name(checkpoint, tmp_path, value):
-    with pytest.raises(LazyLLMError, match=f"quantize must be one of int8, int4, not {value!r}"):
+    with pytest.raises(LazyLLMError, match=f"quantize must be one of w8a8, int8, int4, not {value!r}"):
         export(checkpoint, tmp_path / "engines", quantize=value)

@@ -9,6 +9,7 @@ import pytest
 
 from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.onnxruntime.joined_graph import join
+from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention
 from lazyllm_runtime.backends.onnxruntime.nodes import names_read
 from lazyllm_runtime.bundle import Bundle
 from tests.checkpoints import LAYERS, random_prompt
@@ -19,7 +20,8 @@ from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, observe
 def joined_graph(bundle):
     names = [*(f"layer_{index:02d}" for index in range(LAYERS)), "head"]
     *layers, head = (onnx.load(bundle / f"{name}.onnx", load_external_data=False) for name in names)
-    return join(layers, head, Bundle(bundle).manifest).graph
+    manifest = Bundle(bundle).manifest
+    return join(layers, head, manifest, NativeAttention(manifest), native=True).graph
 
 
 def test_an_mlp_has_a_gate_of_its_own_and_no_weight_is_used_twice(bundle):
@@ -37,12 +39,12 @@ def test_rotary_angles_are_computed_once(bundle):
     assert [node.op_type for node in graph.node].count("Cos") == onnx.printer.to_text(graph).count("Cos") == 1
 
 
-def test_a_dense_decode_step_is_one_call_for_the_layers_and_one_for_the_head(llm, monkeypatch):
+def test_a_dense_decode_step_is_one_call_with_the_head(llm, monkeypatch):
     session, calls = backend_of(llm).session, []
     run = session.run_with_iobinding
     monkeypatch.setattr(session, "run_with_iobinding", lambda binding: calls.append(run(binding)))
     llm.generate(random_prompt(20), 6, "dense")
-    assert len(calls) == 2 * 6
+    assert len(calls) == 2 + 5  # The prefill keeps its states, so its head runs apart.
 
 
 @pytest.mark.parametrize("name", ["every layer", "revival budget"])

@@ -26,6 +26,12 @@ class Crashing(Engine):
     def load(self, threads, capacity):
         return lambda prompt, count, policy: os._exit(9) if len(prompt) > 10 else iter(range(count))
 
+    def precision(self):
+        return "none"
+
+    def logits_along(self, threads, prompt, reply):
+        return [[0.0] * VOCAB] * len(reply)
+
 
 @pytest.fixture(scope="module")
 def benchmark(bundle, checkpoint, tmp_path_factory):
@@ -46,6 +52,8 @@ def test_every_engine_runs_the_same_model_on_the_same_tokens(benchmark):
         assert (row["same_as_dense"] == 1) == (row["engine"] != "paper")
         assert list(row["speedups"]) == ([] if row["is_peer"] else engines[2:])
         assert row["engine"] in printed
+        assert row["precision"] == "float32"
+        assert row["divergence"] is None if row["engine"] == "paper" else row["divergence"] < 1e-6
     assert rows[0]["peak_mb"] < rows[2]["peak_mb"] / 2  # Ours is not charged for torch.
     assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
@@ -79,6 +87,13 @@ def test_a_peer_that_dies_is_skipped_and_an_end_token_stops_nothing(bundle_copy)
     race.measure_speed()
     assert "status 9" in race.skipped["crashing"]
     assert [[len(run.token_ids) for run in runs] for entrant in race.entrants for runs in entrant.runs] == [[4], [4]]
+
+
+def test_a_peer_that_predicts_otherwise_has_a_divergence(bundle):
+    race, ours = Race(workloads.of_lengths(Bundle(bundle), [30], 1), 4, 1, lambda *_: None), Ours(bundle, None, None)
+    race.entrants += [Entrant("dense", ours, Policy()), Entrant("uniform", Crashing())]
+    race.measure_divergence(ours)
+    assert race.entrants[0].divergence < 1e-9 < 0.1 < race.entrants[1].divergence
 
 
 def test_speed_ups_pair_the_runs_of_a_round():
@@ -152,7 +167,7 @@ def test_a_gguf_of_another_precision_or_model_is_refused(tmp_path):
         ({"requests": 4}, "--requests needs --clients"),
         ({"clients": 4, "requests": 3}, "too few for 4 clients"),
         ({"clients": 4, "profile": True}, "--profile is for one request"),
-        ({"openvino": Path("nowhere")}, "holds no openvino_model.xml"),
+        ({"openvino": [Path("nowhere")]}, "holds no openvino_model.xml"),
         ({"profile": True, "backend": "torch"}, "--profile needs"),
     ],
 )

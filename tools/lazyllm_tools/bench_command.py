@@ -1,5 +1,6 @@
 """lazyllm-bench"""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -31,6 +32,8 @@ from lazyllm_tools.command_line import (
 )
 from lazyllm_tools.evaluation.records import read_data
 
+logger = logging.getLogger("lazyllm_tools")
+
 _NO_PEERS = "none"
 
 
@@ -60,7 +63,9 @@ def bench_bundle(
     backend: BackendOption = None,
     device: DeviceOption = None,
     threads: Annotated[int | None, Option(min=1, help="CPU threads of every engine. Default: one a core.")] = None,
-    openvino: Annotated[Path | None, Option(help="The same model, as optimum-cli converts it for OpenVINO.")] = None,
+    openvino: Annotated[
+        list[Path] | None, Option(help="The same model, as optimum-cli converts it for OpenVINO. May be repeated.")
+    ] = None,
     clients: Annotated[
         int | None,
         Option(min=1, max=MOST_SEQUENCES, help="Measure throughput and latency with this many clients at once."),
@@ -92,7 +97,8 @@ def bench_bundle(
     require_report_path(out, report.FORMAT_NAME)
 
     with TemporaryDirectory() as scratch, progress_bar() as progress:
-        peers = Peers(manifest, model, gguf, device, Path(scratch), openvino)
+        peers = Peers(manifest, model, gguf, device, Path(scratch), openvino or ())
+        peer_names = peers.entrant_names(peer_names)
         race, ours = Race(loads, new_tokens, threads, progress), Ours(folder, backend, device, clients or 1)
         race.entrants += [Entrant(name, ours, each) for name, each in policies.items()]
         for index, name in enumerate(peer_names):
@@ -103,6 +109,7 @@ def bench_bundle(
         if clients:
             race.measure_load(clients, rounds)
         else:
+            _measure_divergence(race, ours if manifest.precision == "float32" else None, peers)
             race.measure_memory()
             race.measure_speed()
             rows = list(report.summarise(loads, race.entrants, manifest.end_token_ids))
@@ -139,6 +146,13 @@ def bench_bundle(
             print()
             print_table(table)
     print(f"Wrote {out} and {out.with_suffix('.png')}. lazyllm-eval measures what pruning costs.", file=sys.stderr)
+
+
+def _measure_divergence(race: Race, own_float32: Ours | None, peers: Peers) -> None:
+    try:
+        race.measure_divergence(own_float32 or peers.float32_reference())
+    except LazyLLMError as error:
+        logger.warning("no KL divergence was measured: %s", error)
 
 
 def _peer_names(asked: list[str] | None) -> list[str]:

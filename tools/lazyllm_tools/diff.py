@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from lazyllm_runtime.backends.base import working_rows
 from lazyllm_runtime.backends.choice import open_backend
 from lazyllm_runtime.backends.torch.skeleton import Skeleton
 from lazyllm_runtime.backends.torch.weightless_model import stored_names
-from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.manifest import DTYPES, layer_name, weights_role
+from lazyllm_runtime.bundle import Bundle, w8a8
+from lazyllm_runtime.bundle.manifest import DTYPES, W8A8, layer_name, weights_role
 from lazyllm_runtime.bundle.quantisation import BLOCK, CODES
 from lazyllm_runtime.bundle.weights import stored_config, stored_weights
 from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
@@ -57,7 +58,7 @@ TOLERANCES = {
 }
 _INT8_ACTIVATIONS = Tolerance(8e-2, 3e-1, 2e-1)
 """The reference rounds its inputs as the integer kernels do, but a value near a half may go the other way."""
-_ROUNDING = {"int8": 0.02, "int4": 0.2}
+_ROUNDING = {W8A8: 0.15, "int8": 0.02, "int4": 0.2}
 """The most that quantising moves a matrix, as a share of its norm."""
 
 
@@ -95,7 +96,8 @@ class Diff:
         self._bundle = bundle = _InspectedBundle(folder)
         self._shape, self._tolerance = bundle.manifest.shape, TOLERANCES[bundle.manifest.dtype]
         on_onnxruntime = bundle.manifest.target == "onnxruntime" and backend != "torch"
-        self._integer_kernels = on_onnxruntime and bundle.manifest.quantisation is not None
+        rounds_in_its_graphs = bundle.manifest.precision == W8A8 and backend != "torch"
+        self._integer_kernels = rounds_in_its_graphs or (on_onnxruntime and bundle.manifest.quantisation is not None)
         if self._integer_kernels:
             self._tolerance = _INT8_ACTIVATIONS
         self._steps = min(_STEPS, self._shape.max_context // 2 + 1)
@@ -240,14 +242,20 @@ class Diff:
 
 
 def _round_inputs(model: Any, bundle: Bundle) -> None:
-    """To eight bits a block, as MatMulNBits does. Beside an outlier, that moves a real model's states by a fifth."""
+    """To eight bits, as the bundle does. Beside an outlier, that moves a real model's states by a fifth."""
 
-    def rounded(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    def in_blocks(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         blocks = torch.unflatten(inputs[0], -1, (-1, BLOCK))
         step = blocks.abs().amax(-1, keepdim=True).clamp(1e-30) / 127
         return ((blocks / step).round() * step).flatten(-2)
 
-    for role in bundle.manifest.files:
-        for name in safe_open(bundle.path(role), "numpy").keys() if role.endswith(".safetensors") else ():
-            if name.endswith(f".weight.{CODES}"):
-                model.get_submodule(name.removesuffix(f".weight.{CODES}")).register_forward_pre_hook(rounded)
+    def by_token(smoothing: torch.Tensor, _: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        return w8a8.rounded_input(inputs[0], smoothing)
+
+    for role in filter(lambda role: role.endswith(".safetensors"), bundle.manifest.files):
+        file: Any = safe_open(bundle.path(role), "pt")
+        for module in (name.removesuffix(f".weight.{CODES}") for name in file.keys() if name.endswith(f".{CODES}")):  # noqa: SIM118
+            hook: Any = in_blocks
+            if bundle.manifest.precision == W8A8:
+                hook = partial(by_token, file.get_tensor(f"{module}.weight.{w8a8.SMOOTHING}"))
+            model.get_submodule(module).register_forward_pre_hook(hook)

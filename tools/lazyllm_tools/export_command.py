@@ -31,7 +31,7 @@ def export_bundle(
         bool, Option("--force", help="Write into a folder that is not empty, replacing only the bundle in it.")
     ] = False,
     quantize: Annotated[
-        str | None, Option(help="int8 or int4: smaller and faster weights, at a cost in accuracy. Default: neither.")
+        str | None, Option(help="w8a8 for speed, int8 or int4 for size, each at some cost in accuracy. Default: none.")
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a model on the Hub.")] = None,
 ) -> None:

@@ -18,7 +18,8 @@ MANIFEST_NAME = "manifest.json"
 HEAD_ROWS = 64
 TARGETS = ("onnxruntime", "tensorrt")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
-QUANTISED_BITS = {"int8": 8, "int4": 4}
+W8A8 = "w8a8"
+QUANTISED_BITS = {W8A8: 8, "int8": 8, "int4": 4}
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
@@ -66,7 +67,13 @@ class EngineBuild:
 class Quantisation:
     bits: int
     kept: list[str]
-    """The matrices whose shape or use kept them in floating point. Layer 0 stands for all."""
+    """The matrices that stay in floating point. Without `activation_bits`, layer 0 stands for all."""
+    activation_bits: int = field(default_factory=lambda: 0)
+    """8 for W8A8, and 0 if the weights are in blocks."""
+
+    @property
+    def name(self) -> str:
+        return f"w{self.bits}a{self.activation_bits}" if self.activation_bits else f"int{self.bits}"
 
 
 @dataclass(frozen=True)
@@ -102,8 +109,7 @@ class Manifest:
 
     @property
     def precision(self) -> str:
-        """Of the weights."""
-        return f"int{self.quantisation.bits}" if self.quantisation else self.dtype
+        return self.quantisation.name if self.quantisation else self.dtype
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_NAME, **asdict(self)}, indent=1) + "\n"
@@ -172,7 +178,7 @@ def _check_values(manifest: Manifest) -> None:
     if not 0 < manifest.head_rows <= HEAD_ROWS:
         raise ValueError(f"head_rows is {manifest.head_rows}")
     if manifest.quantisation and manifest.precision not in QUANTISED_BITS:
-        raise ValueError(f"bits is {manifest.quantisation.bits}")
+        raise ValueError(f"bits is {manifest.quantisation.bits}, as in {manifest.precision}")
     # The package is imported by this name.
     if manifest.engines and (manifest.engines.package not in TENSORRT_PACKAGES or manifest.engines.chunk_rows < 1):
         raise ValueError(f"engines is {manifest.engines}")

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
-from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle import Bundle, w8a8
 from lazyllm_runtime.bundle.quantisation import CODES, SCALES, ZERO_POINTS, dequantise
 from lazyllm_runtime.text.files import read_json
 
@@ -29,8 +30,10 @@ def stored_weights(bundle: Bundle) -> Iterator[tuple[str, Tensor]]:
             quantised: dict[str, dict[str, Tensor]] = {}
             for stored, tensor in load_file(bundle.path(role)).items():
                 name, _, part = stored.rpartition(".")
-                if bundle.manifest.quantisation and part in (CODES, SCALES, ZERO_POINTS):
+                if bundle.manifest.quantisation and part in (CODES, SCALES, ZERO_POINTS, w8a8.SMOOTHING):
                     quantised.setdefault(name, {})[part] = tensor
                 else:
                     yield stored, tensor
-            yield from ((name, dequantise(parts)) for name, parts in quantised.items())
+            for name, parts in quantised.items():
+                weight = w8a8.dequantise(parts) if w8a8.SMOOTHING in parts else dequantise(parts)
+                yield name, weight.to(getattr(torch, bundle.manifest.dtype))

@@ -94,7 +94,8 @@ class Index:
             keys |= {term for term in terms if len(term) > 3 and self._holders[term] <= _MOST_HOLDERS}
         # A line of another form, as in a stack trace, may belong to any record.
         form = {term for term, holders in self._holders.items() if holders >= count / 2}
-        return np.array(found) | np.array([2 * len(form & counts.keys()) <= len(form) for counts in self._counts])
+        of_another_form = [2 * len(form & counts.keys()) <= len(form) for counts in self._counts]
+        return np.asarray(np.logical_or(found, of_another_form))
 
     def _subject(self, index: int) -> set[str]:
         """Without a number or a word such as "Document", which every passage may start with."""

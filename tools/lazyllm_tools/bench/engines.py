@@ -2,14 +2,16 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lazyllm_runtime import LazyLLMError, Policy
+from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, EngineSettings
 from lazyllm_runtime.model import Model
 
@@ -29,6 +31,17 @@ class Engine(ABC):
 
     @abstractmethod
     def load(self, threads: int, capacity: int) -> Generate: ...
+
+    @abstractmethod
+    def precision(self) -> str: ...
+
+    @abstractmethod
+    def logits_along(self, threads: int, prompt: list[int], reply: list[int]) -> Iterable[ArrayLike]:
+        """Load the model, and give its logits before each token of `reply`."""
+
+
+def step_inputs(prompt: list[int], reply: list[int]) -> list[list[int]]:
+    return [prompt, *([token] for token in reply[:-1])]
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,13 @@ class Ours(Engine):
 
         return generate
 
+    def precision(self) -> str:
+        return Bundle(self.folder).manifest.precision
+
+    def logits_along(self, threads: int, prompt: list[int], reply: list[int]) -> Iterable[ArrayLike]:
+        model = Model.load(self.folder, EngineSettings(self.backend, self.device, threads))
+        return model.logits_along(prompt, reply, Policy())
+
 
 @dataclass(frozen=True)
 class Transformers(Engine):
@@ -62,13 +82,26 @@ class Transformers(Engine):
     device: str
 
     def load(self, threads: int, capacity: int) -> Generate:
+        model = self._model(threads)
+        return lambda prompt, count, _: transformers_tokens(model, prompt, count)
+
+    def precision(self) -> str:
+        return self.dtype
+
+    def logits_along(self, threads: int, prompt: list[int], reply: list[int]) -> Iterable[ArrayLike]:
+        import torch
+
+        model, token_ids = self._model(threads), torch.tensor([prompt + reply[:-1]], device=self.device)
+        with torch.inference_mode():
+            return list(model(token_ids, logits_to_keep=len(reply)).logits[0].float().cpu().numpy())
+
+    def _model(self, threads: int) -> Any:
         import torch
         from transformers import AutoModelForCausalLM
 
         torch.set_num_threads(threads)
         model: Any = AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=self.dtype, trust_remote_code=False)
-        model.to(self.device)
-        return lambda prompt, count, _: transformers_tokens(model, prompt, count)
+        return model.to(self.device)
 
 
 def transformers_tokens(model: Any, prompt: list[int], count: int) -> Iterator[int]:
@@ -89,13 +122,12 @@ class GenAi(Engine):
     name = "onnxruntime-genai"
     modules = ("onnxruntime_genai",)
     folder: Path
+    weights: str
 
     def load(self, threads: int, capacity: int) -> Generate:
         import onnxruntime_genai as genai
 
-        config = genai.Config(str(self.folder))
-        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
-        model = genai.Model(config)
+        model = self._model(threads)
 
         def tokens(generator: Any, prompt: list[int], count: int) -> Iterator[int]:
             generator.append_tokens(prompt)
@@ -110,17 +142,55 @@ class GenAi(Engine):
 
         return generate
 
+    def precision(self) -> str:
+        return self.weights
+
+    def logits_along(self, threads: int, prompt: list[int], reply: list[int]) -> Iterable[ArrayLike]:
+        import onnxruntime_genai as genai
+
+        settings = genai.GeneratorParams(model := self._model(threads))
+        settings.set_search_options(max_length=len(prompt) + len(reply))
+        generator = genai.Generator(model, settings)
+        for token_ids in step_inputs(prompt, reply):
+            generator.append_tokens(token_ids)
+            yield generator.get_logits().flatten()
+
+    def _model(self, threads: int) -> Any:
+        import onnxruntime_genai as genai
+
+        config = genai.Config(str(self.folder))
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+        return genai.Model(config)
+
 
 @dataclass(frozen=True)
 class LlamaCpp(Engine):
     name = "llama.cpp"
     modules = ("llama_cpp",)
     gguf: Path
-    precision: str
+    weights: str
     layers: int
     hidden_size: int
 
     def load(self, threads: int, capacity: int) -> Generate:
+        model = self._model(threads, capacity)
+
+        def generate(prompt: list[int], count: int, _: Policy | None) -> Iterator[int]:
+            model.reset()
+            for _step in range(count):
+                prompt = [int(self._step(model, prompt).argmax())]
+                yield prompt[0]
+
+        return generate
+
+    def precision(self) -> str:
+        return self.weights
+
+    def logits_along(self, threads: int, prompt: list[int], reply: list[int]) -> Iterable[ArrayLike]:
+        model = self._model(threads, len(prompt) + len(reply))
+        return [self._step(model, token_ids).copy() for token_ids in step_inputs(prompt, reply)]
+
+    def _model(self, threads: int, capacity: int) -> Any:
         import llama_cpp
 
         model = llama_cpp.Llama(
@@ -133,21 +203,19 @@ class LlamaCpp(Engine):
             verbose=False,
         )
         self._require_same_model(model.metadata)
+        return model
 
-        def generate(prompt: list[int], count: int, _: Policy | None) -> Iterator[int]:
-            model.reset()
-            for _step in range(count):
-                model.eval(prompt)
-                logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
-                prompt = [int(logits.argmax())]
-                yield prompt[0]
+    @staticmethod
+    def _step(model: Any, token_ids: list[int]) -> Any:
+        import llama_cpp
 
-        return generate
+        model.eval(token_ids)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
 
     def _require_same_model(self, metadata: dict[str, str]) -> None:
         family = metadata["general.architecture"]
         shape = int(metadata[f"{family}.block_count"]), int(metadata[f"{family}.embedding_length"])
         if shape != (self.layers, self.hidden_size):
             raise LazyLLMError(f"{self.gguf} is not this bundle's model")
-        if int(metadata["general.file_type"]) not in _GGUF_TYPES[self.precision]:
-            raise LazyLLMError(f"the weights in {self.gguf} are not {self.precision}, as the bundle's are")
+        if int(metadata["general.file_type"]) not in _GGUF_TYPES[self.weights]:
+            raise LazyLLMError(f"the weights in {self.gguf} are not {self.weights}, as the bundle's are")

@@ -1,18 +1,22 @@
 """OpenVINO GenAI's continuous-batching pipeline, which has its paged attention."""
 
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lazyllm_runtime import Policy
-from lazyllm_tools.bench.engines import Engine, Generate
+from lazyllm_tools.bench.engines import Engine, Generate, step_inputs
 
+MODEL_FILE = "openvino_model.xml"
 _BATCHED_TOKENS = 1024
 
 
@@ -43,6 +47,36 @@ class OpenVino(Engine):
                 yield token
 
         return generate
+
+    def precision(self) -> str:
+        from openvino import Core
+
+        arithmetic = Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        return f"{weight_type(self.folder)} weights, {arithmetic}"
+
+    def logits_along(self, threads: int, prompt: list[int], reply: list[int]) -> Iterable[ArrayLike]:
+        """The pipeline gives no logits, so this runs its model directly, with the same settings."""
+        from openvino import Core
+
+        model = Core().compile_model(self.folder / MODEL_FILE, "CPU", {"INFERENCE_NUM_THREADS": threads})
+        request, length = model.create_infer_request(), 0
+        for token_ids in step_inputs(prompt, reply):
+            positions, length = np.arange(length, length + len(token_ids)), length + len(token_ids)
+            inputs = {
+                "input_ids": np.array([token_ids]),
+                "attention_mask": np.ones((1, length), np.int64),
+                "position_ids": positions[None],
+                "beam_idx": np.zeros(1, np.int32),
+            }
+            yield request.infer({each.any_name: inputs[each.any_name] for each in model.inputs})["logits"][0, -1]
+
+
+def weight_type(folder: Path) -> str:
+    """The one that most of the bytes have."""
+    sizes: Counter[str] = Counter()
+    for constant in ElementTree.parse(folder / MODEL_FILE).iterfind(".//layer[@type='Const']/data"):
+        sizes[constant.get("element_type", "")] += int(constant.get("size", 0))
+    return max(sizes, key=sizes.__getitem__, default="no")
 
 
 def _step_for_ever(pipeline: Any, arrivals: SimpleQueue[tuple[Any, Any, SimpleQueue[int | Exception]]]) -> None:

@@ -24,7 +24,8 @@ from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
 from lazyllm_tools.bench.worker import in_worker
 
-_MATMULS = "MatMul", "FusedMatMul", "Gemm", "MatMulNBits"
+_MATMULS = "MatMul", "FusedMatMul", "Gemm", "MatMulNBits", "MatMulIntegerToFloat"
+_ATTENTIONS = "GroupQueryAttention", "Attend"
 _SIDE = 2048
 
 
@@ -130,8 +131,8 @@ def _profile(total_s: float, selection_s: float, trace: Sequence[dict[str, Any]]
         if details["op_name"] in _MATMULS:
             (rows,), (result,) = details["input_type_shape"][0].values(), details["output_type_shape"][0].values()
             operations += 2 * rows[-1] * math.prod(result)
-    kernels_s, attention_s = microseconds.total() / 1e6, microseconds["GroupQueryAttention"] / 1e6
-    products_s = sum(microseconds[name] for name in _MATMULS) / 1e6
+    kernels_s = microseconds.total() / 1e6
+    products_s, attention_s = (sum(microseconds[name] for name in names) / 1e6 for names in (_MATMULS, _ATTENTIONS))
     others_s, overhead_s = kernels_s - products_s - attention_s, total_s - kernels_s - selection_s
     return Profile(
         total_s,

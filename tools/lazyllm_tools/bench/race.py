@@ -4,17 +4,22 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from time import sleep
 
 from lazyllm_runtime import LazyLLMError, Policy
+from lazyllm_runtime.engine.request import Logits
 from lazyllm_tools.bench.engines import Engine
-from lazyllm_tools.bench.worker import TUNED_ALLOCATOR, Call, Loaded, LoadRun, Run, in_worker
+from lazyllm_tools.bench.worker import TUNED_ALLOCATOR, Call, Loaded, LoadRun, Run, Unloaded, in_worker
 from lazyllm_tools.bench.workloads import Workload
+from lazyllm_tools.evaluation.divergence import Predictions
 
 logger = logging.getLogger("lazyllm_tools")
 
 _SETTLE_S = 0.1
 """For the last engine's threads to stop spinning."""
+_KL_TEXT, _KL_REPLY = 384, 64
+"""In tokens: the start of the longest prompt, of which the end is predicted."""
 
 
 @dataclass
@@ -24,6 +29,9 @@ class Entrant:
     policy: Policy | None = None
     """None for a peer."""
     version: str = ""
+    precision: str = ""
+    divergence: float | None = None
+    """From float32. None for a pruning policy, whose cost lazyllm-eval measures."""
     load_s: float = 0.0
     peak_bytes: list[int] = field(default_factory=list)
     """By workload."""
@@ -58,10 +66,27 @@ class Race:
         for index, entrant in enumerate(entrants := self.entrants):
             self._progress(f"Memory of {entrant.name}", index, len(entrants))
             with self._guarding(entrant), self._worker(entrant.engine, {}) as call:
-                entrant.load_s, _ = call(Loaded.describe)
+                entrant.load_s, *_ = call(Loaded.describe)
                 for workload in self._workloads:
                     call(Loaded.run, workload.prompts[0], self._new_tokens, entrant.policy)
                     entrant.peak_bytes.append(call(Loaded.peak_bytes))
+
+    def measure_divergence(self, reference: Engine) -> None:
+        text = self._longest[:_KL_TEXT]
+        prompt = text[: max(len(text) - _KL_REPLY, -(-len(text) // 2))]
+        reply = text[len(prompt) :] or text
+
+        @cache
+        def logits(engine: Engine) -> list[Logits]:
+            with in_worker({}, Unloaded, engine, self._threads) as call:
+                return list(call(Unloaded.logits_along, prompt, reply))
+
+        exact = Predictions.of(reply, logits(reference))
+        for index, entrant in enumerate(entrants := self.entrants):
+            self._progress(f"Accuracy of {entrant.name}", index, len(entrants))
+            if entrant.policy in (None, Policy()):
+                with self._guarding(entrant):
+                    entrant.divergence = exact.divergence(logits(entrant.engine))
 
     def measure_speed(self) -> None:
         def run(call: Call, entrant: Entrant, index: int, turn: int) -> None:
@@ -90,7 +115,7 @@ class Race:
                     if entrant.engine not in calls:
                         calls[entrant.engine] = workers.enter_context(self._worker(entrant.engine, TUNED_ALLOCATOR))
                         calls[entrant.engine](Loaded.run, self._longest, 2, entrant.policy)
-                    _, entrant.version = calls[entrant.engine](Loaded.describe)
+                    _, entrant.version, entrant.precision = calls[entrant.engine](Loaded.describe)
             for turn in range(rounds):
                 for index, workload in enumerate(self._workloads):
                     done, total = turn * len(self._workloads) + index, rounds * len(self._workloads)

@@ -58,6 +58,8 @@ class Row:
     speedups: dict[str, Speedup]
     """By peer."""
     rounds: list[Run]
+    precision: str
+    divergence: float | None
 
     @property
     def prompt(self) -> str:
@@ -90,6 +92,8 @@ def summarise(
                 same / compared if compared else 1.0,
                 {} if is_peer else {peer.name: _speedup(runs, peer.runs[index]) for peer in peers},
                 runs,
+                entrant.precision,
+                entrant.divergence,
             )
 
 
@@ -109,11 +113,13 @@ def _speedup(ours: Sequence[Run], theirs: Sequence[Run]) -> Speedup:
 
 
 def times_table(rows: Sequence[Row]) -> list[list[str]]:
-    cells = [["prompt", "engine", "first token, s", "decode, tokens/s", "overall, s", "load, s", "peak MB", "as dense"]]
+    times = "first token, s", "decode, tokens/s", "overall, s", "load, s"
+    cells = [["prompt", "engine", "precision", "KL", *times, "peak MB", "as dense"]]
     for row in rows:
         spreads = (spread.text() for spread in (row.first_token_s, row.decode_tokens_per_s, row.overall_s))
         others = f"{row.load_s:.1f}", f"{row.peak_mb:.0f}", f"{row.same_as_dense:.0%}"
-        cells.append([row.prompt, shortened(row.engine), *spreads, *others])
+        divergence = "" if row.divergence is None else f"{row.divergence:.4f}"
+        cells.append([row.prompt, shortened(row.engine), row.precision, divergence, *spreads, *others])
     return cells
 
 

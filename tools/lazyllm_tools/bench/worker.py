@@ -13,7 +13,10 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from lazyllm_runtime import LazyLLMError, Policy
+from lazyllm_runtime.engine.request import Logits
 from lazyllm_tools.bench.engines import Engine
 
 TUNED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
@@ -48,11 +51,11 @@ class Loaded:
     def __init__(self, engine: Engine, threads: int, capacity: int) -> None:
         library, *_ = (importlib.import_module(name) for name in engine.modules)
         started = perf_counter()
-        self._generate = engine.load(threads, capacity)
+        self._engine, self._generate = engine, engine.load(threads, capacity)
         self._load_s, self._version = perf_counter() - started, str(library.__version__)
 
-    def describe(self) -> tuple[float, str]:
-        return self._load_s, self._version
+    def describe(self) -> tuple[float, str, str]:
+        return self._load_s, self._version, self._engine.precision()
 
     def run(self, prompt: list[int], count: int, policy: Policy | None) -> Run:
         return timed(self._generate(prompt, count, policy))
@@ -70,6 +73,14 @@ class Loaded:
     def peak_bytes(self) -> int:
         """Not getrusage, whose figure starts at that of the parent process."""
         return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+class Unloaded:
+    def __init__(self, engine: Engine, threads: int) -> None:
+        self._engine, self._threads = engine, threads
+
+    def logits_along(self, prompt: list[int], reply: list[int]) -> list[Logits]:
+        return [np.array(each, np.float32) for each in self._engine.logits_along(self._threads, prompt, reply)]
 
 
 Call = Callable[..., Any]

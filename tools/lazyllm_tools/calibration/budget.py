@@ -11,6 +11,7 @@ from lazyllm_runtime.errors import LazyLLMError
 
 DEFAULT_BUDGET_S = 1200
 _STEPS_TO_ESTIMATE = 3
+_MOST_INTEGER_SPEEDUP = 4
 
 Progress = Callable[[str, int, int], None]
 
@@ -61,9 +62,10 @@ class Budget:
 
 
 def layer_weights(manifest: Manifest) -> float:
-    """About how many there are. Quantised ones count for less."""
+    """About how many there are."""
     files = (file for role, file in manifest.files.items() if role.startswith("layer_") and "safetensors" in role)
-    return sum(file.size for file in files) / DTYPES[manifest.dtype].itemsize
+    bytes_each = manifest.quantisation.bits / 8 if manifest.quantisation else DTYPES[manifest.dtype].itemsize
+    return sum(file.size for file in files) / bytes_each
 
 
 def cpu_prefill_seconds(manifest: Manifest, tokens: int) -> float:
@@ -74,4 +76,5 @@ def cpu_prefill_seconds(manifest: Manifest, tokens: int) -> float:
         started = perf_counter()
         matrix @ matrix
         times.append(perf_counter() - started)
-    return tokens * layer_weights(manifest) / side**3 * min(times)
+    speedup = _MOST_INTEGER_SPEEDUP if manifest.quantisation else 1
+    return tokens * layer_weights(manifest) / side**3 * min(times) / speedup

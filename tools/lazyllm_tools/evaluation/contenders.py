@@ -79,14 +79,14 @@ class Contender:
             answer = self.superposed.answer(model, record, max_new_tokens)
             return Run(replace(_outcome(answer, len(record.prompt)), documents=answer.documents), [], [], [])
         started = perf_counter()
-        tokens = self._best_passages(model, record) if self.bm25_passages else self._random_tokens(record.prompt)
+        tokens = self.given_tokens(model, record)
         given, choosing_s = record.prompt[tokens].tolist(), perf_counter() - started
         with model.engine.observed_by(steps := _Steps()):
             completion = model.complete(model.generation(given, max_new_tokens, self.policy, query=self._query(record)))
         outcome = _outcome(completion, len(record.prompt), choosing_s)
         if record.evidence is not None:
             deep = tokens[3 * steps.prefill_depths >= 2 * model.manifest.shape.layers]
-            outcome = replace(outcome, evidence_kept=bool(np.isin(record.evidence, deep).mean() >= _EVIDENCE_SHARE))
+            outcome = replace(outcome, evidence_kept=keeps_evidence(record.evidence, deep))
         return Run(outcome, given, completion.token_ids, steps.logits)
 
     def divergence(self, model: Model, record: Record, run: Run, dense: Predictions) -> float | None:
@@ -97,6 +97,9 @@ class Contender:
         if run.answer[: count - 1] == dense.answer[:-1] and len(run.logits) >= count:
             return dense.divergence(run.logits[:count])
         return dense.divergence(model.logits_along(run.given, dense.answer, self.policy, self._query(record)))
+
+    def given_tokens(self, model: Model, record: Record) -> Indices:
+        return self._best_passages(model, record) if self.bm25_passages else self._random_tokens(record.prompt)
 
     def _query(self, record: Record) -> str | None:
         return record.query if self.takes_query and record.query else None
@@ -114,6 +117,10 @@ class Contender:
         return np.flatnonzero(
             np.isin(reading.owners, [FRAME, *np.argsort(-scores, kind="stable")[: self.bm25_passages]])
         )
+
+
+def keeps_evidence(evidence: Indices, kept: Indices) -> bool:
+    return bool(np.isin(evidence, kept).mean() >= _EVIDENCE_SHARE)
 
 
 def _outcome(completion: Completion, prompt_tokens: int, choosing_s: float = 0) -> Outcome:

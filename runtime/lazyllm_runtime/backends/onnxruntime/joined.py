@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyllm_plugins.cpu_operators import operator_library
 from lazyllm_runtime.backends.base import Backend, Graph, Tuning
 from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States
 from lazyllm_runtime.backends.memory import Array, Memory
-from lazyllm_runtime.backends.onnxruntime.batched_attention import attention_feeds
 from lazyllm_runtime.backends.onnxruntime.joined_graph import CACHES, gate_name, input_name, join, output_name
-from lazyllm_runtime.backends.onnxruntime.lanes import MOST_PADDED_ROWS, LaneCache, Lanes
+from lazyllm_runtime.backends.onnxruntime.lanes import LaneCache, Lanes
+from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention
+from lazyllm_runtime.backends.onnxruntime.padded_attention import PaddedAttention
 from lazyllm_runtime.backends.onnxruntime.sessions import (
     CPU_PROVIDER,
     BoundSession,
@@ -22,7 +24,7 @@ from lazyllm_runtime.backends.onnxruntime.sessions import (
     release_free_heap,
 )
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.manifest import DTYPES, layer_name
+from lazyllm_runtime.bundle.manifest import layer_name
 from lazyllm_runtime.cache.kv_cache import KVCache
 
 
@@ -36,18 +38,19 @@ class JoinedBackend(Backend):
         prepare_cpu(bundle)
         self._bundle, self._threads, manifest = bundle, threads, bundle.manifest
         layers = range(manifest.shape.layers)
+        tuning, operators = Tuning(), operator_library(manifest.shape.head_size)
+        native = operators and NativeAttention.supports(manifest)
+        self._attention = NativeAttention(manifest) if native else PaddedAttention(manifest, tuning.mask_size)
         try:
-            model = join(
-                [read_graph(bundle, layer_name(index)) for index in layers], read_graph(bundle, "head"), manifest
-            )
+            graphs = [read_graph(bundle, layer_name(index)) for index in layers]
+            model = join(graphs, read_graph(bundle, "head"), manifest, self._attention, operators is not None)
         except (LookupError, ValueError) as error:
             raise bundle.damaged(f"its graphs are not those of a model ({error!r})") from error
-        self.session = open_model(bundle, model, "the layers", threads, CPU_PROVIDER, trace_prefix)
-        del model
-        super().__init__(manifest, Memory(), Tuning())
+        self.session = open_model(bundle, model, "the layers", threads, CPU_PROVIDER, trace_prefix, operators)
+        del graphs, model
+        super().__init__(manifest, Memory(), tuning)
         release_free_heap()
         self._bound, self._lanes = BoundSession(self.session, "the layers"), Lanes(manifest)
-        self._windows = {kind.sliding_window for kind in manifest.attention}
         self._head_gate = 2 * len(layers)
         self._runs = np.zeros(self._head_gate + 1, np.bool_)
         for gate in range(len(self._runs)):
@@ -69,14 +72,7 @@ class JoinedBackend(Backend):
         return LaneCache(self.memory, self._lanes)
 
     def can_batch(self, segments: Sequence[Segment]) -> bool:
-        height, lanes = max(map(len, segments)), _lanes_of(segments)
-        filled = max(len(segment.metadata.key_positions) for segment in segments)
-        mask_size = (max(lanes) - min(lanes) + 1) * height * filled
-        return (
-            super().can_batch(segments)
-            and height <= MOST_PADDED_ROWS
-            and (height == 1 or mask_size <= self.tuning.mask_size)
-        )
+        return super().can_batch(segments) and self._attention.takes(segments, _lanes_of(segments))
 
     def run_to_logits(self, layers: range, batch: ForwardBatch) -> tuple[Array, NDArray[np.float32]]:
         for segment, rows in zip(batch.segments, batch.rows, strict=True):
@@ -119,8 +115,7 @@ class JoinedBackend(Backend):
             lanes, pairs = [lane - span.start for lane in lanes], [self._lanes.pair(layer, span) for layer in layers]
         for layer, pair in zip(layers, pairs, strict=True):
             self._bind_caches(layer, pair)
-        feeds = attention_feeds(batch, lanes, self._windows, DTYPES[self.manifest.dtype])
-        self._run(first_gate, last_gate, batch.positions, **feeds)
+        self._run(first_gate, last_gate, batch.positions, **self._attention.feeds(batch, lanes))
         return self._states[: len(batch)]
 
     def _bind_caches(self, layer: int, pair: tuple[Array, Array]) -> None:

@@ -2,7 +2,7 @@
 
 Three things change on the way, and none changes a result:
 
-- Attention takes a batch of sequences: see batched_attention.py.
+- Attention takes a batch of sequences: see native_attention.py and padded_attention.py.
 - What every layer derives from the positions alone, such as rotary angles, is computed once.
 - The boundary between layers moves back to just after attention. What follows it, the MLP, treats each row alone, so it
   can wait: it has a gate of its own, and runs just before the next layer, or the head, for the rows that get there.
@@ -14,9 +14,12 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from lazyllm_runtime.backends.onnxruntime.batched_attention import attention_inputs, batch_attention
+from lazyllm_plugins.cpu_operators import DOMAIN
+from lazyllm_runtime.backends.onnxruntime.integer_matmuls import use_integer_matmuls
+from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention
 from lazyllm_runtime.backends.onnxruntime.nodes import add_prefix, names_read, names_written, needed_for, substitute
 from lazyllm_runtime.backends.onnxruntime.packed_matmuls import pack_matmuls
+from lazyllm_runtime.backends.onnxruntime.padded_attention import PaddedAttention
 from lazyllm_runtime.bundle.manifest import Manifest
 
 CACHES = "key_cache", "value_cache"
@@ -43,8 +46,14 @@ def output_name(gate: int, name: str) -> str:
     return f"result/{gate}/{name}"
 
 
-def join(layers: Sequence[ModelProto], head: ModelProto, manifest: Manifest) -> ModelProto:
-    """The arguments are taken apart."""
+def join(
+    layers: Sequence[ModelProto],
+    head: ModelProto,
+    manifest: Manifest,
+    attention: NativeAttention | PaddedAttention,
+    native: bool,
+) -> ModelProto:
+    """The graphs are taken apart. `native` is whether the session will have our operators."""
     types = {value.name: value.type for value in (*layers[0].graph.input, *layers[0].graph.output)}
     state = types["states"].tensor_type
     types["hidden"] = helper.make_tensor_type_proto(state.elem_type, [1, "count", state.shape.dim[1].dim_value])
@@ -52,7 +61,7 @@ def join(layers: Sequence[ModelProto], head: ModelProto, manifest: Manifest) -> 
     for name in CACHES:
         types[name].tensor_type.shape.dim[0].dim_param = "lanes"
     inputs = [helper.make_value_info(name, types[name]) for name in _ROW_INPUTS]
-    inputs += attention_inputs({kind.sliding_window for kind in manifest.attention}, state.elem_type)
+    inputs += attention.inputs()
     common = [value.name for value in inputs]
     inputs += (helper.make_value_info(name, types[name]) for name in ("queries", "logits"))
     outputs: list[ValueInfoProto] = []
@@ -72,7 +81,8 @@ def join(layers: Sequence[ModelProto], head: ModelProto, manifest: Manifest) -> 
     for index, layer in enumerate(layers):
         prefix = input_name(index, "")
         pack_matmuls(layer.graph)
-        batch_attention(layer.graph, manifest.shape, manifest.attention[index])
+        use_integer_matmuls(layer.graph, native)
+        attention.replace_stored(layer.graph, manifest.attention[index])
         add_prefix(layer.graph, prefix, common)
         weights |= {tensor.name: tensor for tensor in layer.graph.initializer}
         attending, rest = _split(layer.graph, prefix, types["hidden"])
@@ -84,6 +94,7 @@ def join(layers: Sequence[ModelProto], head: ModelProto, manifest: Manifest) -> 
             add_gate(2 * index + 1, rest, {"hidden": rest.result})
 
     prefix = input_name(len(layers), "")
+    use_integer_matmuls(head.graph, native)
     add_prefix(head.graph, prefix, common)
     weights |= {tensor.name: tensor for tensor in head.graph.initializer}
     source, logits = _batch_of(head.graph, prefix), prefix + "logits"
@@ -95,6 +106,7 @@ def join(layers: Sequence[ModelProto], head: ModelProto, manifest: Manifest) -> 
     # Large weights stay outside the branches: ONNX Runtime never frees a branch's own after it has repacked them.
     joined = _graph([*shared.nodes, *nodes], inputs, outputs, weights | shared.constants)
     opsets = {opset.domain: opset for source in (head, *layers) for opset in source.opset_import}
+    opsets[DOMAIN] = helper.make_opsetid(DOMAIN, 1)
     return helper.make_model(joined, ir_version=head.ir_version, opset_imports=list(opsets.values()))
 
 

@@ -94,8 +94,11 @@ def open_model(
     threads: int | None,
     provider: Any,
     trace_prefix: Path | None = None,
+    operators: Path | None = None,
 ) -> ort.InferenceSession:
     options = session_options(threads)
+    if operators:
+        options.register_custom_ops_library(str(operators))
     if trace_prefix:
         options.enable_profiling, options.profile_file_prefix = True, str(trace_prefix)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(bundle.weights_folder))

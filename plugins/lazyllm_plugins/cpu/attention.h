@@ -1,0 +1,67 @@
+// Append the rows of several sequences to their KV caches, and share out their attention among threads.
+#pragma once
+#include <memory>
+#include <vector>
+
+#include "decode_attention.h"
+#include "prefill_attention.h"
+
+namespace attention {
+
+constexpr int FEWEST_INTEGER_QUERIES = 256;  // Converting the cache must pay for itself.
+
+struct Job {
+  Group group;
+  std::unique_ptr<Partial[]> partials;
+  std::unique_ptr<IntegerBlock[]> integer_blocks;
+
+  // Allocates, which a thread of the pool must not.
+  explicit Job(Group group) : group(group) {
+    if (group.queries() <= FEW_QUERIES) partials.reset(new Partial[tasks() * group.queries()]);
+    else if (group.call.in_integers && group.queries() >= FEWEST_INTEGER_QUERIES)
+      integer_blocks.reset(new IntegerBlock[(group.segment.filled() + BLOCK - 1) / BLOCK]);
+  }
+
+  int64_t tasks() const {
+    return group.queries() <= FEW_QUERIES ? (group.segment.filled() + PART - 1) / PART : (group.queries() + TILE - 1) / TILE;
+  }
+
+  void append() const {
+    const Call& call = group.call;
+    const Segment& segment = group.segment;
+    for (int64_t row = 0; row < segment.rows; ++row) {
+      const int64_t from = ((segment.first_row + row) * call.kv_heads + group.kv_head) * HEAD_SIZE;
+      std::copy_n(call.keys + from, HEAD_SIZE, call.key_cache + group.cached(segment.first_slot + row));
+      std::copy_n(call.values + from, HEAD_SIZE, call.value_cache + group.cached(segment.first_slot + row));
+    }
+    for (int64_t slot = 0; integer_blocks && slot < segment.filled(); slot += BLOCK)
+      convert(call.key_cache + group.cached(slot), call.value_cache + group.cached(slot),
+              std::min<int64_t>(BLOCK, segment.filled() - slot), integer_blocks[slot / BLOCK]);
+  }
+
+  void run(int64_t task) const {
+    if (partials) attend_to_part(group, task * PART, &partials[task * group.queries()]);
+    else if (integer_blocks) Tile<true>(group, integer_blocks.get()).attend(task * TILE);
+    else Tile<false>(group, nullptr).attend(task * TILE);
+  }
+};
+
+// in_parallel(count, task) calls task(0) to task(count - 1).
+template <typename InParallel>
+void run(const Call& call, const Segment* segments, int64_t segment_count, InParallel in_parallel) {
+  std::vector<Job> jobs;
+  std::vector<std::pair<size_t, int64_t>> tasks;
+  bool prefills = false;
+  for (int64_t index = 0; index < segment_count * call.kv_heads; ++index) {
+    const Job& job = jobs.emplace_back(Group{call, segments[index / call.kv_heads], index % call.kv_heads});
+    for (int64_t task = 0; task < job.tasks(); ++task) tasks.emplace_back(index, task);
+    prefills |= !job.partials;
+  }
+  if (prefills) in_parallel(jobs.size(), [&](size_t index) { jobs[index].append(); });
+  else for (const Job& job : jobs) job.append();
+  in_parallel(tasks.size(), [&](size_t index) { jobs[tasks[index].first].run(tasks[index].second); });
+  for (const Job& job : jobs)
+    if (job.partials) join_parts(job.group, job.partials.get());
+}
+
+}  // namespace attention

@@ -1,0 +1,96 @@
+// The widest vectors that this processor has, and the few operations that the compiler does not supply.
+#pragma once
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX512BW__)
+constexpr int LANES = 16;
+#define WIDEST(operation) _mm512_##operation
+using Register = __m512i;
+#elif defined(__AVX2__) && defined(__FMA__)
+constexpr int LANES = 8;
+#define WIDEST(operation) _mm256_##operation
+using Register = __m256i;
+#else
+#error "the operators need AVX2 and FMA"
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+
+inline Floats load(const float* from) { return WIDEST(loadu_ps)(from); }
+inline void store(float* to, Floats values) { WIDEST(storeu_ps)(to, values); }
+inline Floats broadcast(float value) { return WIDEST(set1_ps)(value); }
+inline Ints broadcast(int32_t value) { return (Ints)WIDEST(set1_epi32)(value); }
+inline Floats larger(Floats one, Floats other) { return WIDEST(max_ps)(one, other); }
+inline Floats magnitude(Floats values) { return (Floats)((Ints)values & INT32_MAX); }
+inline Ints rounded(Floats values) { return (Ints)WIDEST(cvtps_epi32)(values); }
+inline Floats as_floats(Floats values) { return values; }
+inline Floats as_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+inline Ints lane_numbers() {
+  Ints numbers{};
+  for (int lane = 0; lane < LANES; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Each lane takes the value of the lane whose number differs in `bit`.
+inline Floats swapped(Floats values, int bit) { return __builtin_shuffle(values, lane_numbers() ^ bit); }
+
+inline float largest(Floats values) {
+  for (int bit = 1; bit < LANES; bit *= 2) values = larger(values, swapped(values, bit));
+  return values[0];
+}
+
+inline float total(Floats values) {
+  for (int bit = 1; bit < LANES; bit *= 2) values += swapped(values, bit);
+  return values[0];
+}
+
+// Lane i has the total of vector i. The vectors are overwritten.
+inline Floats totals(Floats (&vectors)[LANES]) {
+  const Ints even = lane_numbers() * 2;
+#pragma GCC unroll 4
+  for (int count = LANES / 2; count; count /= 2)
+#pragma GCC unroll 8
+    for (int at = 0; at < count; ++at) {
+      const Floats one = vectors[2 * at], other = vectors[2 * at + 1];
+      vectors[at] = __builtin_shuffle(one, other, even) + __builtin_shuffle(one, other, even + 1);
+    }
+  return vectors[0];
+}
+
+inline void transpose(Floats (&square)[LANES]) {
+  const Ints zip = lane_numbers() / 2 + lane_numbers() % 2 * LANES;
+  for (int round = 1; round < LANES; round *= 2) {
+    Floats zipped[LANES];
+    for (int row = 0; row < LANES; ++row)
+      zipped[row] = __builtin_shuffle(square[row / 2], square[row / 2 + LANES / 2], zip + row % 2 * LANES / 2);
+    for (int row = 0; row < LANES; ++row) square[row] = zipped[row];
+  }
+}
+
+// Two 16-bit integers in each lane.
+inline Ints paired(Floats low, Floats high) { return (rounded(low) & 0xffff) | rounded(high) << 16; }
+
+inline Floats add_products(Floats sums, Floats one, Floats other) { return sums + one * other; }
+
+// Of pairs, so it does twice the work of the floating-point one.
+inline Ints add_products(Ints sums, Ints one, Ints other) {
+#ifdef __AVX512VNNI__
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(one), "v"(other));  // Around the intrinsic, GCC copies every sum.
+  return sums;
+#else
+  return sums + (Ints)WIDEST(madd_epi16)((Register)one, (Register)other);
+#endif
+}
+
+// 2 to these powers, which are at most 0, to 2 parts in 10 million. The smallest give 0, as subnormals are slow.
+inline Floats power_of_two(Floats exponents) {
+  const Ints whole = rounded(exponents);
+  const Floats x = exponents - as_floats(whole);
+  const Floats power = 1 + x * (0.69314698f + x * (0.24022242f + x * (0.05550734f + x * (0.00967151f + x * 0.00132647f))));
+  return exponents > -40 ? (Floats)((Ints)power + (whole << 23)) : Floats{};
+}

@@ -1,0 +1,73 @@
+"""Compile the operators in cpu/ for this processor, at first use. Without them, ONNX Runtime's own kernels run."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from lazyllm_plugins.cache import read_cached, write_cached
+
+logger = logging.getLogger("lazyllm_runtime")
+
+DOMAIN = "lazyllm.cpu"
+ROTATION_BLOCK = 64
+"""The only one that QuantiseRows has."""
+
+_FOLDER = Path(__file__).with_name("cpu")
+_OPTIONS = "-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fPIC", "-fvisibility=hidden"
+
+
+def operator_library(head_size: int) -> Path | None:
+    """For ONNX Runtime to register."""
+    wanted = os.environ.get("LAZYLLM_NATIVE") != "0" and head_size % 16 == 0 and head_size <= 256
+    return build(head_size) if wanted and (platform.system(), platform.machine()) == ("Linux", "x86_64") else None
+
+
+@cache
+def build(head_size: int, processor: str = "native") -> Path | None:
+    options = [*_OPTIONS, f"-march={processor}", f"-DHEAD_SIZE={head_size}"]
+    try:
+        # A cache may be shared by machines with different processors or C libraries.
+        features = Path("/proc/cpuinfo").read_text().partition("flags")[2].partition("\n")[0]
+        sources = [path.read_bytes() for path in sorted(_FOLDER.iterdir())]
+        digest = hashlib.sha256(repr((sources, options, features, platform.libc_ver())).encode()).hexdigest()
+        name = f"operators-{digest[:24]}.so"
+        if not _is_whole(code := read_cached(name)):
+            write_cached(name, code := _compile(options))
+        return _load(code)
+    except OSError as error:
+        logger.warning("long prompts will be slower, without our CPU operators: %s", error)
+        return None
+
+
+def _compile(options: Sequence[str]) -> bytes:
+    """With its checksum at the end: loading a library that was cut short would end the process."""
+    if not shutil.which("g++"):
+        raise OSError("install g++ to have them, or set LAZYLLM_NATIVE=0 to silence this")
+    with TemporaryDirectory() as scratch:
+        library = Path(scratch, "operators.so")
+        command = ["g++", *options, str(_FOLDER / "operators.cpp"), "-o", str(library)]
+        built = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if built.returncode:
+            raise OSError(next((line for line in built.stderr.splitlines() if "error" in line), "g++ failed"))
+        code = library.read_bytes()
+    return code + hashlib.sha256(code).digest()
+
+
+def _is_whole(code: bytes) -> bool:
+    return hashlib.sha256(code[:-32]).digest() == code[-32:]
+
+
+def _load(code: bytes) -> Path:
+    """From memory, so that no folder need be writable. It stays loaded for the life of the process."""
+    path = Path(f"/proc/self/fd/{os.memfd_create('lazyllm-operators')}")
+    path.write_bytes(code)
+    ctypes.CDLL(str(path))
+    return path

@@ -1,0 +1,160 @@
+"""Our CPU operators against plain numpy, as built for this processor and for one with only AVX2."""
+
+import shutil
+from functools import cache
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import parser
+
+from lazyllm_plugins import cpu_operators
+from lazyllm_runtime import LLM
+from lazyllm_runtime.bundle.w8a8 import rotation
+from lazyllm_runtime.cache.slot_index import HIDDEN, visible_slots
+from tests.checkpoints import random_prompt
+from tests.engines import backend_of, record_calls
+from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
+
+pytestmark = pytest.mark.skipif(not cpu_operators.operator_library(16), reason="needs g++ and an x86 with AVX2")
+BUILDS = [(16, "native"), (80, "haswell")]
+FLOATS = "queries", "keys", "values", "key_cache", "value_cache", "positions", "key_positions", "settings"
+ATTEND = (
+    f"({', '.join(f'float[] {name}' for name in FLOATS)}, int64[] segments) => (float[] context)"
+    f"{{ context = lazyllm.cpu.Attend({', '.join(FLOATS)}, segments) }}"
+)
+QUANTISE = (
+    "(float[] rows, float[] smoothing) => (uint8[] codes, float[] steps)"
+    "{ codes, steps = lazyllm.cpu.QuantiseRows(rows, smoothing) }"
+)
+
+
+@cache
+def session(graph, build):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 2, 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.register_custom_ops_library(str(cpu_operators.build(*build)))
+    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "lazyllm.cpu": 1]> graph {graph}')
+    return ort.InferenceSession(model.SerializeToString(), options)
+
+
+def attention_inputs(head_size, lengths, group=3, window=0, integers=False, seed=0):
+    """`lengths` has each sequence's (cached, new). Cached keys may be out of order, hidden or in the future."""
+    generator, kv_heads, rows = np.random.default_rng(seed), 2, sum(new for _, new in lengths)
+
+    def normal(*shape):
+        return generator.standard_normal(shape, np.float32)
+
+    caches = np.full((2, len(lengths), kv_heads, max(map(sum, lengths)), head_size), np.nan, np.float32)
+    positions, key_positions, segments = [], [], []
+    for lane, (cached, new) in zip(generator.permutation(len(lengths)), lengths, strict=True):
+        caches[:, lane, :, :cached] = normal(2, kv_heads, cached, head_size)
+        order = generator.permutation(cached + new) if seed % 2 else np.arange(cached + new)
+        hidden = generator.random(cached) < seed % 3 / 2
+        segments.append((lane, len(positions), new, cached, len(key_positions)))
+        positions += sorted(order[cached:])
+        key_positions += [*np.where(hidden, HIDDEN, order[:cached]), *sorted(order[cached:])]
+    floats = [2 * normal(rows, kv_heads * group, head_size), *normal(2, rows, kv_heads, head_size), *caches]
+    floats += [np.array(each, np.float32) for each in (positions, key_positions, [head_size**-0.5, window, integers])]
+    return dict(zip(FLOATS, floats, strict=True)) | {"segments": np.array(segments)}
+
+
+def attend_in_numpy(queries, keys, values, key_cache, value_cache, positions, key_positions, settings, segments):
+    context, group = np.empty(queries.shape), queries.shape[1] // keys.shape[1]
+    for lane, first_row, count, cached, start in segments:
+        rows = slice(first_row, first_row + count)
+        own_keys, own_values = (
+            np.append(cache[lane, :, :cached], new[rows].swapaxes(0, 1), 1).repeat(group, 0).astype(float)
+            for cache, new in ((key_cache, keys), (value_cache, values))
+        )
+        scores = queries[rows].swapaxes(0, 1) @ own_keys.swapaxes(1, 2) * settings[0]
+        scores[:, ~visible_slots(positions[rows], key_positions[start:][: cached + count], settings[1])] = -np.inf
+        chances = np.exp(scores - scores.max(-1, keepdims=True))
+        context[rows] = (chances / chances.sum(-1, keepdims=True) @ own_values).swapaxes(0, 1)
+    return context
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 1, 63, 64, 255, 600]), st.sampled_from([1, 2, 5, 17, 97, 300])),
+        min_size=1,
+        max_size=3,
+    ),
+    st.sampled_from([1, 3, 8]),
+    st.sampled_from([0, 1, 70]),
+    st.booleans(),
+    st.integers(0, 5),
+)
+def test_attention(build, lengths, group, window, integers, seed):
+    inputs = attention_inputs(build[0], lengths, group, window, integers, seed)
+    expected = attend_in_numpy(**inputs)
+    (found,) = session(ATTEND, build).run(None, inputs)
+    np.testing.assert_allclose(found, expected, atol=4e-3 if integers else 2e-5, rtol=0)
+    lane, _, count, cached, _ = inputs["segments"][0]
+    assert np.array_equal(inputs["key_cache"][lane, 1, cached : cached + count], inputs["keys"][:count, 1])
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_integer_sums_do_not_overflow_and_a_sink_does_not_hide_the_rest(build):
+    inputs = attention_inputs(build[0], [(2000, 100)], integers=True)
+    for name in "queries", "keys", "values", "key_cache", "value_cache":
+        inputs[name][:] = 1
+    inputs["key_cache"][:, :, 0], inputs["value_cache"][:, :, 0] = 1 + 10 / build[0] ** 0.5, 0
+    expected = attend_in_numpy(**inputs)
+    # Only the 63 keys in the sink's own block lose their chances, half a step of 1/8191 at most. The rest weigh 0.08.
+    np.testing.assert_allclose(session(ATTEND, build).run(None, inputs)[0], expected, atol=63 * 0.5 / 8191, rtol=0)
+
+
+@pytest.mark.parametrize("column", range(5))
+@pytest.mark.parametrize("value", [-1, 10**6])
+def test_a_segment_outside_its_arrays_is_refused(column, value):
+    inputs = attention_inputs(16, [(3, 2)])
+    inputs["segments"][0, column] = value
+    with pytest.raises(Exception, match="do not fit"):
+        session(ATTEND, BUILDS[0]).run(None, inputs)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_rows_are_smoothed_rotated_and_rounded(build):
+    generator = np.random.default_rng(0)
+    rows, smoothing = generator.standard_normal((1, 40, 192), np.float32), generator.random(192, np.float32)
+    rows[0, 0], rows[0, 1, 7], rows[0, 2, 100] = 0, np.nan, np.inf
+    codes, steps = session(QUANTISE, build).run(None, {"rows": rows, "smoothing": smoothing})
+    assert (codes[0, 0] == 128).all() and not np.isfinite(steps[0, 1:3]).any()
+    rotated = ((rows[0, 3:] * smoothing).reshape(-1, 64) @ rotation(192).numpy()).reshape(-1, 192)
+    np.testing.assert_allclose(steps[0, 3:, 0], np.abs(rotated).max(1) / 127, rtol=1e-5)
+    assert np.abs(codes[0, 3:] - 128.0 - rotated / steps[0, 3:]).max() < 0.501
+
+
+@pytest.fixture
+def unbuilt(monkeypatch, tmp_path):
+    monkeypatch.setattr(cpu_operators, "build", cpu_operators.build.__wrapped__)
+    monkeypatch.setenv("LAZYLLM_CACHE", str(tmp_path))
+
+
+def test_without_a_compiler_the_stock_kernels_give_the_same(bundle, llm, model, unbuilt, monkeypatch, caplog):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    stock = LLM(bundle, threads=1)
+    assert "install g++" in caplog.text
+    assert [type(backend_of(each)._attention).__name__ for each in (llm, stock)] == [
+        "NativeAttention",
+        "PaddedAttention",
+    ]
+    assert assert_follows_reference(stock, model, EDGE_SCHEDULES["revival budget"]) > 0
+    prompts, calls = [random_prompt(length) for length in (9, 30, 50)], record_calls(stock, monkeypatch)
+    for policy in "dense", "paper":
+        found, expected = ([out.token_ids for out in each.generate_batch(prompts, 8, policy)] for each in (stock, llm))
+        assert found == expected
+    assert max(len(rows) for _, rows in calls) == 3
+
+
+def test_a_damaged_library_in_the_cache_is_built_again(unbuilt, tmp_path):
+    whole = cpu_operators.build(16).read_bytes()
+    (cached,) = tmp_path.iterdir()
+    cached.write_bytes(whole[:5000])
+    assert len(cpu_operators.build(16).read_bytes()) == len(cached.read_bytes()) == len(whole)
