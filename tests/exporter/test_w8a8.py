@@ -14,6 +14,8 @@ from tests.checkpoints import last_logits, load_model, make_checkpoint, random_p
 from tests.exporter.test_quantisation import relative_error, with_stored_weights
 
 PROMPT = random_prompt(150)  # Long enough for attention in integers.
+LOUD_ERROR = 0.08
+"""Rounding moves each of 15 random matmuls by up to 2%, and their errors add as squares."""
 
 
 def exported(checkpoint, folder, **options):
@@ -66,13 +68,13 @@ def test_every_matmul_runs_in_integers_with_weights_that_cannot_saturate(loud_bu
 @pytest.mark.parametrize("native", ["0", "1"])
 def test_a_loud_channel_does_little_harm(loud_bundle, loud_checkpoint, native, monkeypatch):
     monkeypatch.setenv("LAZYLLM_NATIVE", native)
-    assert error_of(loud_bundle, loud_checkpoint) < 0.06
+    assert error_of(loud_bundle, loud_checkpoint) < LOUD_ERROR
 
 
 def test_the_torch_back_end_computes_with_the_stored_weights(loud_bundle, loud_checkpoint):
     expected = last_logits(with_stored_weights(loud_checkpoint, loud_bundle), PROMPT)
     np.testing.assert_allclose(LLM(loud_bundle, backend="torch").next_logits(PROMPT, "dense"), expected, atol=1e-3)
-    assert error_of(loud_bundle, loud_checkpoint, backend="torch") < 0.06
+    assert error_of(loud_bundle, loud_checkpoint, backend="torch") < LOUD_ERROR
 
 
 def test_diff_passes_it_and_fails_it_against_another_checkpoint(loud_bundle, loud_checkpoint, tmp_path):

@@ -42,14 +42,14 @@ def test_it_is_dense_below_the_threshold_and_within_the_budget(llm, change):
 
 
 def test_a_block_sparse_layer_is_given_only_the_chosen_keys(llm):
-    sizes, run = [], backend_of(llm)._run_to_attention
+    sizes, run = [], backend_of(llm)._run_gates
 
-    def record(first_gate, layers, batch):
+    def record(first_gate, last_gate, layers, batch):
         metadata = batch.segments[0].metadata
         sizes.append((layers.start, len(metadata.key_positions), metadata.masked))
-        return run(first_gate, layers, batch)
+        return run(first_gate, last_gate, layers, batch)
 
-    with patch.object(backend_of(llm), "_run_to_attention", record):
+    with patch.object(backend_of(llm), "_run_gates", record):
         llm.next_logits(random_prompt(41), {"critiprefill": SETTINGS})
     sparse = [(layer, 12 + 8, False) for layer in range(1, LAYERS)]
     segments = [call for stop in (24, 32, 40) for call in [(0, stop, False), *sparse]]

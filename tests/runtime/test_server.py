@@ -9,7 +9,7 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from samples import service
-from tests.checkpoints import CONTEXT, random_prompt
+from tests.checkpoints import CONTEXT, LAYERS, random_prompt
 from tests.commands import command
 from tests.servers import running, wait_for
 
@@ -53,7 +53,8 @@ def test_a_completion_is_the_librarys(server, llm, policy):
     assert "".join(piece.choices[0].text for piece in pieces) == expected.text
     assert [piece.choices[0].finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
-    assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+    cached_layers = LAYERS if policy == "dense" else 2  # Up to the first cut.
+    assert last.usage.prompt_tokens_details.cached_tokens == (whole.usage.prompt_tokens - 1) * cached_layers // LAYERS
 
 
 def test_a_chat_is_the_librarys(server, llm):
