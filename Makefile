@@ -20,7 +20,7 @@ demo: engines/manifest.json
 
 # Two processes, whose torch threads would otherwise fight over the cores.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 ORT_DISABLE_TELEMETRY=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

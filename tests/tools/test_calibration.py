@@ -92,6 +92,14 @@ def test_one_shape_that_is_far_down_is_enough_to_turn_a_rung_down():
     assert (alone.policy, "23.0 points on 1 prompt of the kind 'a first'" in alone.warnings[0]) == (LADDER[0], True)
 
 
+@pytest.mark.parametrize(("loss", "prompts", "rung"), [(23, 2, 0), (30, 2, 1), (15, 4, 1)])
+def test_dropping_distractors_may_move_two_probes_by_their_noise_but_not_four_alike(loss, prompts, rung):
+    level = [Scripted(-10, 0, 0, shape="last") for _ in range(10)]
+    held_out = [*level, *[Scripted(loss, 0, 0, shape="first")] * prompts]
+    fit = Search("x", level, held_out, Limit(2, drops_distractors=True), Budget(1e6, lambda *_: None), 1).climb(LADDER)
+    assert (fit.policy, bool(fit.warnings)) == (LADDER[rung], rung == 0)
+
+
 def test_a_loss_that_may_be_noise_is_kept_with_a_warning():
     fitting = [Scripted(0, 0, 0) for _ in range(10)]
     fit = climb(fitting, [*fitting[:3], *(Scripted(loss, 0, 0, kind="b") for loss in (15, -5, -1))])

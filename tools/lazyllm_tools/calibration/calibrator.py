@@ -30,7 +30,7 @@ from lazyllm_tools.evaluation.records import Record
 FEWEST_RECORDS = 9
 
 # Probes are few, so the held-out ones alone overrule only by more than their noise.
-_CUTS_LIMIT, _PASSAGES_LIMIT = Limit(3, 0, -1), Limit(2, 0, -1)
+_CUTS_LIMIT, _PASSAGES_LIMIT = Limit(3, 0, -1), Limit(2, 0, -1, drops_distractors=True)
 _ROUNDS, _ROUNDS_IF_LARGE = 4, 2
 """Half are held out. The number never follows the clock, so a busy machine fits the same policies as an idle one."""
 _LARGE_WEIGHTS = 10**9

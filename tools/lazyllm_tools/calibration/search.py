@@ -12,8 +12,10 @@ from lazyllm_tools.evaluation.summary import paired_interval
 Results = list[tuple[Case, Measure]]
 
 _FEWEST_TO_GIVE_UP = 6
-_MOST_LOSS, _MOST_LOSS_ALONE = 10, 40
-"""In points: on any kind or shape of prompt, however few; and if it has a single prompt, whose score swings by 20."""
+_MOST_LOSS = 10
+"""In points, on any kind or shape of prompt."""
+_SWING = 20
+"""How far one prompt's score moves, either way, when only its distractors change."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class Limit:
     margin: float = 0
     """Standard errors to add to the loss on the fitting cases before it is compared."""
     held_out_margin: float = 0
+    drops_distractors: bool = False
+
+    def for_a_group(self, prompts: int) -> float:
+        """Two standard errors of the swing are allowed where it is expected, and for a single prompt."""
+        noise = 2 * _SWING / prompts**0.5 if self.drops_distractors or prompts == 1 else 0
+        return max(self.points, _MOST_LOSS, noise)
 
 
 @dataclass(frozen=True)
@@ -64,12 +72,12 @@ class Search:
             description = f"Trying {self.name}, candidate {rung}"
             self.budget.expect(len(self.fitting) + len(self.held_out), self.passes)
             results = self._try(description, policy, self.fitting, may_give_up=True)
-            if not _within(results, points, self.limit.margin):
+            if not _within(results, self.limit, self.limit.margin):
                 self.budget.expect(-len(self.held_out), self.passes)
             else:
                 results += (held := self._try(description, policy, self.held_out, may_give_up=False))
                 # Together too, as a kind has too few held-out cases to be judged alone.
-                if held and _loss(held, self.limit.held_out_margin) <= points and _within(results, points, 0):
+                if held and _loss(held, self.limit.held_out_margin) <= points and _within(results, self.limit, 0):
                     flattered = f"the held-out prompts turned down {turned_down}, so they are not quite unseen"
                     rows = [_measured(kind, part) for kind, part in _grouped(held, _kind).items()]
                     note = "; ".join([*notes[-1:], *[flattered] * bool(turned_down)])
@@ -105,14 +113,13 @@ def _lost(group: str, results: Results) -> str:
     return f"lost {_loss(results, 0):.1f} points on {prompts} of the kind {group!r}"
 
 
-def _within(results: Results, points: float, margin: float) -> bool:
+def _within(results: Results, limit: Limit, margin: float) -> bool:
     """A kind that gains counts as level, so that it hides no loss on another."""
     if not results:
         return False
     losses = sum(len(part) * max(0, _loss(part, margin)) for part in _grouped(results, _kind).values())
-    return losses / len(results) <= points and all(
-        (len(part) < 3 or _loss(part, -1) <= points)
-        and _loss(part, 0) <= max(points, _MOST_LOSS if len(part) > 1 else _MOST_LOSS_ALONE)
+    return losses / len(results) <= limit.points and all(
+        (len(part) < 3 or _loss(part, -1) <= limit.points) and _loss(part, 0) <= limit.for_a_group(len(part))
         for part in _groups(results).values()
     )
 
