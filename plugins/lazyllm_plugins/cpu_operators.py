@@ -12,6 +12,8 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from numpy._core._multiarray_umath import __cpu_features__
+
 from lazyllm_plugins.cache import read_cached, write_cached
 
 logger = logging.getLogger("lazyllm_runtime")
@@ -21,23 +23,28 @@ ROTATION_BLOCK = 64
 """The only one that QuantiseRows has."""
 
 _FOLDER = Path(__file__).with_name("cpu")
+_PROCESSORS = {
+    "cascadelake": ["AVX512_SKX", "AVX512VNNI"],
+    "skylake-avx512": ["AVX512_SKX"],
+    "haswell": ["AVX2", "FMA3"],
+}
 _OPTIONS = "-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fPIC", "-fvisibility=hidden"
 
 
 def operator_library(head_size: int) -> Path | None:
     """For ONNX Runtime to register."""
     wanted = os.environ.get("LAZYLLM_NATIVE") != "0" and head_size % 16 == 0 and head_size <= 256
-    return build(head_size) if wanted and (platform.system(), platform.machine()) == ("Linux", "x86_64") else None
+    # Not -march=native: under an emulator, this process has fewer instructions than the compiler's.
+    processor = next((name for name, needs in _PROCESSORS.items() if all(map(__cpu_features__.get, needs))), None)
+    return build(head_size, processor) if wanted and processor and platform.system() == "Linux" else None
 
 
 @cache
-def build(head_size: int, processor: str = "native") -> Path | None:
+def build(head_size: int, processor: str) -> Path | None:
     options = [*_OPTIONS, f"-march={processor}", f"-DHEAD_SIZE={head_size}"]
     try:
-        # A cache may be shared by machines with different processors or C libraries.
-        features = Path("/proc/cpuinfo").read_text().partition("flags")[2].partition("\n")[0]
         sources = [path.read_bytes() for path in sorted(_FOLDER.iterdir())]
-        digest = hashlib.sha256(repr((sources, options, features, platform.libc_ver())).encode()).hexdigest()
+        digest = hashlib.sha256(repr((sources, options, platform.libc_ver())).encode()).hexdigest()
         name = f"operators-{digest[:24]}.so"
         if not _is_whole(code := read_cached(name)):
             write_cached(name, code := _compile(options))

@@ -19,7 +19,7 @@ from tests.engines import backend_of, record_calls
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
 pytestmark = pytest.mark.skipif(not cpu_operators.operator_library(16), reason="needs g++ and an x86 with AVX2")
-BUILDS = [(16, "native"), (80, "haswell")]
+BUILDS = [(16, None), (80, "haswell")]
 FLOATS = "queries", "keys", "values", "key_cache", "value_cache", "positions", "key_positions", "settings"
 ATTEND = (
     f"({', '.join(f'float[] {name}' for name in FLOATS)}, int64[] segments) => (float[] context)"
@@ -36,7 +36,8 @@ def session(graph, build):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 2, 4
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.register_custom_ops_library(str(cpu_operators.build(*build)))
+    library = cpu_operators.build(*build) if build[1] else cpu_operators.operator_library(build[0])
+    options.register_custom_ops_library(str(library))
     model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "lazyllm.cpu": 1]> graph {graph}')
     return ort.InferenceSession(model.SerializeToString(), options)
 
@@ -154,7 +155,7 @@ def test_without_a_compiler_the_stock_kernels_give_the_same(bundle, llm, model, 
 
 
 def test_a_damaged_library_in_the_cache_is_built_again(unbuilt, tmp_path):
-    whole = cpu_operators.build(16).read_bytes()
+    whole = cpu_operators.operator_library(16).read_bytes()
     (cached,) = tmp_path.iterdir()
     cached.write_bytes(whole[:5000])
-    assert len(cpu_operators.build(16).read_bytes()) == len(cached.read_bytes()) == len(whole)
+    assert len(cpu_operators.operator_library(16).read_bytes()) == len(cached.read_bytes()) == len(whole)

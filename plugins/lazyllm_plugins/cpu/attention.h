@@ -23,7 +23,8 @@ struct Job {
   }
 
   int64_t tasks() const {
-    return group.queries() <= FEW_QUERIES ? (group.segment.filled() + PART - 1) / PART : (group.queries() + TILE - 1) / TILE;
+    if (group.queries() <= FEW_QUERIES) return (group.segment.filled() + PART - 1) / PART;
+    return (group.queries() + TILE - 1) / TILE;
   }
 
   void append() const {

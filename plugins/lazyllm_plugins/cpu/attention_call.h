@@ -33,8 +33,12 @@ struct Group {
   int64_t heads() const { return call.heads / call.kv_heads; }
   int64_t queries() const { return segment.rows * heads(); }
   int64_t row(int64_t query) const { return segment.first_row + query / heads(); }
-  int64_t place(int64_t query) const { return (row(query) * call.heads + kv_head * heads() + query % heads()) * HEAD_SIZE; }
-  int64_t cached(int64_t slot) const { return ((segment.lane * call.kv_heads + kv_head) * call.capacity + slot) * HEAD_SIZE; }
+  int64_t place(int64_t query) const {
+    return (row(query) * call.heads + kv_head * heads() + query % heads()) * HEAD_SIZE;
+  }
+  int64_t cached(int64_t slot) const {
+    return ((segment.lane * call.kv_heads + kv_head) * call.capacity + slot) * HEAD_SIZE;
+  }
   const float* key_positions(int64_t slot) const { return call.key_positions + segment.first_key_position + slot; }
 
   // In base 2, which is what the softmax raises.

@@ -1,4 +1,4 @@
-// The little of ONNX Runtime's C interface that an operator needs. Its wheel has no header, and the interface only grows.
+// What an operator needs of ONNX Runtime's C interface. Its wheel has no header, and the interface only grows.
 #pragma once
 #include <cstddef>
 #include <cstdint>

@@ -69,7 +69,8 @@ inline void join_parts(const Group& group, const Partial* partials) {
       sums += weight * partials[part].total;
       for (int at = 0; at < HEAD_VECTORS; ++at) context[at] += weight * partials[part].context[at];
     }
-    for (int at = 0; at < HEAD_VECTORS; ++at) store(group.call.context + group.place(query) + at * LANES, context[at] / sums);
+    for (int at = 0; at < HEAD_VECTORS; ++at)
+      store(group.call.context + group.place(query) + at * LANES, context[at] / sums);
   }
 }
 

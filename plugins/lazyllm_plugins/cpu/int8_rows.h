@@ -1,4 +1,4 @@
-// What a W8A8 matmul does to its input, in one pass: smooth, rotate in blocks of 64, and round with a step for each row.
+// What a W8A8 matmul does to its input, in one pass: smooth, rotate in blocks of 64, and round with a step a row.
 #pragma once
 #include "vectors.h"
 

@@ -65,7 +65,8 @@ void* make_domain() {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) ort::Status RegisterCustomOps(void* options, const ort::ApiBase* base) {
+extern "C" __attribute__((visibility("default")))
+ort::Status RegisterCustomOps(void* options, const ort::ApiBase* base) {
   ort::table = base->table_of_version(ort::VERSION);
   return ort::as_status([&] {
     static void* const domain = make_domain();

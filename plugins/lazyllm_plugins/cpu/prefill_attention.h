@@ -47,7 +47,8 @@ inline void convert(const float* keys, const float* values, int count, IntegerBl
     }
 }
 
-// Calls take(row, vector, the sum over steps of scalars[row x ROW_STRIDE + step x STEP_STRIDE] x vectors[step][vector]).
+// Calls take(row, vector, sums), which are over the steps of
+// scalars[row x ROW_STRIDE + step x STEP_STRIDE] x vectors[step][vector].
 template <int ROW_STRIDE, int STEP_STRIDE, typename Scalar, typename Vector, typename Take>
 inline void multiply(const Scalar* scalars, int rows, int steps, const Vector (*vectors)[VECTORS], Take take) {
   for (int first = 0; first < rows; first += STRIP, scalars += STRIP * ROW_STRIDE) {

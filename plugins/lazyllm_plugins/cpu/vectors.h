@@ -91,6 +91,7 @@ inline Ints add_products(Ints sums, Ints one, Ints other) {
 inline Floats power_of_two(Floats exponents) {
   const Ints whole = rounded(exponents);
   const Floats x = exponents - as_floats(whole);
-  const Floats power = 1 + x * (0.69314698f + x * (0.24022242f + x * (0.05550734f + x * (0.00967151f + x * 0.00132647f))));
+  const Floats power =
+      1 + x * (0.69314698f + x * (0.24022242f + x * (0.05550734f + x * (0.00967151f + x * 0.00132647f))));
   return exponents > -40 ? (Floats)((Ints)power + (whole << 23)) : Floats{};
 }
