@@ -16,6 +16,7 @@ from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.diff_command import diff_bundle
 from lazyllm_tools.eval_command import evaluate_bundle
 from lazyllm_tools.export_command import export_bundle
+from lazyllm_tools.info_command import describe_bundle
 from lazyllm_tools.run_command import run_prompt
 from lazyllm_tools.serve_command import serve_bundle
 
@@ -124,7 +125,7 @@ def test_public_names():
         (LLM, "path", "backend device threads prefix_cache_mb"),
         (LLM.generate, "self prompt max_new_tokens policy", f"{SAMPLING} cancel"),
         (LLM.stream, "self prompt max_new_tokens policy", f"{SAMPLING} cancel"),
-        (LLM, "path", "kv_cache_mb max_sequences"),
+        (LLM, "path", "kv_cache_mb max_sequences special_tokens_in_messages"),
         (LLM.generate_batch, "self prompts max_new_tokens policy", f"{SAMPLING} cancel"),
         *((method, "self prompt", "query") for method in (LLM.generate, LLM.stream, LLM.next_logits)),
         (LLM.agenerate, "self prompt max_new_tokens policy", ""),
@@ -133,7 +134,7 @@ def test_public_names():
         (LLM.cache_documents, "self documents path", "preamble cancel"),
         (LLM.close, "self", ""),
         (LLM.next_logits, "self prompt policy", ""),
-        (lazyllm_export.export, "model out", "revision target dtype quantize max_context force progress"),
+        (lazyllm_export.export, "model out", "revision target dtype quantize max_context force progress threads"),
     ],
 )
 def test_public_arguments(function, positional, keywords):
@@ -144,9 +145,10 @@ def test_public_arguments(function, positional, keywords):
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        (export_bundle, "model out revision target dtype quantize max-context no-calibrate force"),
+        (export_bundle, "model out revision target dtype quantize max-context no-calibrate force threads"),
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
-        (run_prompt, "backend device threads explain system messages query"),
+        (run_prompt, "backend device threads explain system messages query special-tokens-in-messages"),
+        (describe_bundle, "json"),
         (calibrate_bundle, "prompts max-loss name tasks time-budget backend device threads"),
         (evaluate_bundle, "data policy tasks limit out backend device threads give-query no-kl"),
         (
@@ -155,10 +157,10 @@ def test_public_arguments(function, positional, keywords):
         ),
         (bench_bundle, "openvino clients requests"),
         (answer_question, "documents question top-k max-new-tokens cache write-cache preamble saliency json"),
-        (answer_question, "backend device threads"),
+        (answer_question, "backend device threads special-tokens-in-messages"),
         (serve_bundle, "port host api-key model-name policy max-queue max-body-mb prefix-cache-mb replicas"),
-        (serve_bundle, "backend device threads max-sequences kv-cache-mb max-new-tokens"),
-        (diff_bundle, "model prompt policy backend device save-inputs layer"),
+        (serve_bundle, "backend device threads max-sequences kv-cache-mb max-new-tokens special-tokens-in-messages"),
+        (diff_bundle, "model prompt policy backend device save-inputs layer threads"),
     ],
 )
 def test_public_flags(command, flags):

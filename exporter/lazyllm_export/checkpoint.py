@@ -1,51 +1,79 @@
 """Find a checkpoint, and read its settings and tensors without ever holding the model in memory."""
 
+import logging
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from lazyllm_export.aliases import ALIASES
+from lazyllm_export.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, Adapter
 from lazyllm_export.shards import StoredTensor, stored_tensors
+from lazyllm_export.source import Source
 from lazyllm_export.support import refuse_unsupported_layers, refuse_unsupported_model
-from lazyllm_runtime.errors import LazyLLMError, require_integer
-from lazyllm_runtime.text.files import read_json
+from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
+from lazyllm_runtime.text.files import MAX_JSON_CHARACTERS, read_json, read_text
 
-_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+logger = logging.getLogger("lazyllm_export")
+
+_TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+_DERIVED_TENSORS = re.compile(r"\.(inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
+"""Older checkpoints store these, and the model makes them itself."""
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 """Each may instead be shards, which an index beside it lists."""
 _BLOCK_ELEMENTS = 2**23
 
 
 class Checkpoint:
-    """Opening one fetches only the small files, so a model is refused before its weights are downloaded."""
+    """With its adapter, if it has one."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
-        if os.path.isfile(model):  # noqa: PTH113 - unlike Path.is_file, it is False for an overlong name
-            raise LazyLLMError(f"{model} is a file; give the checkpoint's folder")
-        self._hub_id = None if os.path.isdir(model) else ALIASES.get(model.lower(), model)  # noqa: PTH112 - likewise
-        if revision is not None and not self._hub_id:
-            raise LazyLLMError(f"a revision is for a model on the Hub, and {model} is a folder")
-        self.revision = revision
-        self.folder = self._fetch(_SMALL_FILES) if self._hub_id else Path(model)
-        self.revision = self.folder.name if self._hub_id else None  # The Hub's cache names a snapshot by its commit.
-        self.name = self._hub_id or self.folder.resolve().name
+        self._given = given = Source(model, revision)
+        self.name, self.revision = given.name, given.revision
+        self.adapter = Adapter(given.folder, given.name) if given.has(ADAPTER_CONFIG) else None
+        self._base = self._base_of(self.adapter) if self.adapter else given
+        self.folder = self._base.folder
+        """Of the base model."""
         self.config = self._read_config()
         self.tensors: dict[str, StoredTensor] = {}
+        if self.adapter:
+            for name in ADAPTER_WEIGHT_FILES:
+                if not given.has(*ADAPTER_WEIGHT_FILES):
+                    given.fetch([name])
+            with self._reading("the adapter"):
+                self.adapter.open(self.config)
+        elif given.has(*ADAPTER_WEIGHT_FILES):
+            raise LazyLLMError(f"{self.name} has an adapter's weights but no {ADAPTER_CONFIG}; add or remove it")
+        for other in given.folder.glob(f"*/{ADAPTER_CONFIG}"):
+            logger.warning(
+                "the adapter in %s/%s is not merged; to have it, export that folder", self.name, other.parent.name
+            )
 
     def open_weights(self) -> None:
         for shard in self._shards():
             if not (self.folder / shard).is_file():
-                raise LazyLLMError(f"{self.name} has no {shard}")
+                raise LazyLLMError(f"{self._base.name} has no {shard}")
             self.tensors |= {tensor.name: tensor for tensor in stored_tensors(self.folder / shard)}
+        if unmerged := [name for name in self.tensors if re.search(r"\.(lora_\w+|base_layer)(\.|$)", name)]:
+            raise LazyLLMError(
+                f"{self._base.name} holds an adapter among its weights ({unmerged[0]}); "
+                "save it with PEFT's save_pretrained(), or after merge_and_unload()"
+            )
+        if self.adapter:
+            with self._reading("the adapter"):
+                self.tensors = self.adapter.applied_to(self.tensors)
+
+    def warn_of_unused(self, used: Collection[str]) -> None:
+        if unused := [name for name in self.tensors if name not in used and not _DERIVED_TENSORS.search(name)]:
+            logger.warning(
+                "the model that config.json describes has no use for %d of the tensors in %s, such as %s",
+                *(len(unused), self.name, unused[0]),
+            )
 
     def require_tensor(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self.tensors:
@@ -71,22 +99,44 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         """As transformers sets it up, which can differ from the stored tokenizer.json. None if there is none."""
-        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        source = next((each for each in (self._given, self._base) if each.has(*_TOKENIZER_FILES)), None)
+        if source is None:
             return None
         with self._reading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(source.folder, config=self.config, trust_remote_code=False)
+        if source is not self._given and (path := self._given.folder / "chat_template.jinja").exists():
+            tokenizer.chat_template = read_text(path, str(path), MAX_JSON_CHARACTERS)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise LazyLLMError(f"{type(tokenizer).__name__} is not supported: it has no tokenizer.json form")
         return tokenizer
 
     def end_token_ids(self) -> list[int]:
         found = self.config.eos_token_id
-        if (path := self.folder / "generation_config.json").exists():
+        source = self._given if self._given.has("generation_config.json") else self._base
+        if (path := source.folder / "generation_config.json").exists():
             with self._reading(path.name):
                 stated = read_json(path, path.name).get("eos_token_id")
             found = found if stated is None else stated
         tokens = [] if found is None else found if isinstance(found, list) else [found]
         return [require_integer("eos_token_id", token, 0) for token in tokens]
+
+    def _base_of(self, adapter: Adapter) -> Source:
+        given = self._given
+        if given.has("config.json"):
+            for single in _WEIGHT_FILES:
+                given.fetch([single])
+                if given.has(single, f"{single}.index.json"):
+                    return given
+        name, revision = adapter.settings.get("base_model_name_or_path"), adapter.settings.get("revision")
+        try:
+            base = Source(require_path("it", name), None if os.path.isdir(str(name)) else revision)  # noqa: PTH112
+        except LazyLLMError as error:
+            raise LazyLLMError(
+                f"{self.name} is an adapter, and its base_model_name_or_path cannot be used: {error}"
+            ) from None
+        if base.has(ADAPTER_CONFIG):
+            raise LazyLLMError(f"{self.name} is an adapter on {base.name}, which has one too; merge that one first")
+        return base
 
     def _shards(self) -> list[str]:
         for single in _WEIGHT_FILES:
@@ -98,15 +148,14 @@ class Checkpoint:
                         raise LazyLLMError(f"{index.name} names {outside[0]!r}, which is outside the folder")
             else:
                 shards = [single]
-            if self._hub_id:
-                self._fetch(shards)
+            self._base.fetch(shards)
             if index.exists() or (self.folder / single).exists():
                 return shards
         raise LazyLLMError(f"{self.name} has no {' or '.join(_WEIGHT_FILES)}, whole or in shards")
 
     def _read_config(self) -> PreTrainedConfig:
         if not (self.folder / "config.json").is_file():
-            raise LazyLLMError(f"{self._hub_id or self.folder} has no config.json, so it is not a checkpoint")
+            raise LazyLLMError(f"{self._base.location} has no config.json, so it is not a checkpoint")
         settings = read_json(self.folder / "config.json", f"config.json of {self.name}")
         with self._reading("config.json"):
             refuse_unsupported_model(settings)
@@ -115,34 +164,6 @@ class Checkpoint:
         for name in "num_hidden_layers", "max_position_embeddings":
             require_integer(name, getattr(config, name, None), 1, 2**24)
         return config
-
-    def _fetch(self, patterns: list[str]) -> Path:
-        assert self._hub_id is not None
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(self._hub_id, revision=self.revision, allow_patterns=patterns)
-            )
-        except GatedRepoError:
-            raise LazyLLMError(
-                f"{self._hub_id} is gated: accept its licence on huggingface.co, then run `hf auth login`"
-            ) from None
-        except RevisionNotFoundError:
-            raise LazyLLMError(f"{self._hub_id} has no branch, tag or commit {self.revision!r}") from None
-        except (HFValidationError, RepositoryNotFoundError):
-            hint = "".join(f" (did you mean {alias}?)" for alias in get_close_matches(self._hub_id.lower(), ALIASES, 1))
-            raise LazyLLMError(
-                f"{self._hub_id!r} is not a folder, an alias or a model on the Hub{hint}; "
-                "check the spelling, or run `hf auth login` for a private model"
-            ) from None
-        except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-            if huggingface_hub.is_offline_mode():
-                raise LazyLLMError(
-                    f"{self._hub_id!r} is not a folder, nor in the Hub's cache; unset HF_HUB_OFFLINE to download it"
-                ) from error
-            raise LazyLLMError(
-                f"{self._hub_id!r} is not a folder here, and cannot be downloaded; check the spelling, the network "
-                f"and your access (`hf auth login`). The Hub's client said: {str(error).strip().partition(chr(10))[0]}"
-            ) from error
 
     @contextmanager
     def _reading(self, part: str) -> Iterator[None]:

@@ -20,6 +20,7 @@ from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
 from lazyllm_export.w8a8_matmuls import matrix_groups, with_w8a8_matmuls
 from lazyllm_export.weights import Weight, copy_weights, rounded_weight
+from lazyllm_runtime.backends.choice import MAX_THREADS
 from lazyllm_runtime.backends.onnxruntime.nodes import queries_graph
 from lazyllm_runtime.backends.torch.weightless_model import stored_names
 from lazyllm_runtime.bundle.manifest import (
@@ -36,7 +37,8 @@ from lazyllm_runtime.bundle.manifest import (
     queries_name,
     weights_role,
 )
-from lazyllm_runtime.errors import LazyLLMError, require_path
+from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
+from lazyllm_runtime.version import __version__
 
 logger = logging.getLogger("lazyllm_export")
 
@@ -55,6 +57,7 @@ def export(
     max_context: int | None = None,
     force: bool = False,
     progress: Progress | None = None,
+    threads: int | None = None,
 ) -> None:
     """Export a Hub id, a folder or an alias to the folder `out`.
 
@@ -76,15 +79,19 @@ def export(
         raise LazyLLMError("ONNX Runtime cannot run bfloat16; use --dtype float32 or float16, or --target tensorrt")
     if quantize is not None and str(quantize) not in QUANTISED_BITS:
         raise LazyLLMError(f"quantize must be one of {', '.join(QUANTISED_BITS)}, not {quantize!r}")
+    usual_threads = torch.get_num_threads()
+    torch.set_num_threads(usual_threads if threads is None else require_integer("threads", threads, 1, MAX_THREADS))
     try:
         destination = Path(os.path.realpath(out))
         check_destination(destination, force)
         checkpoint = Checkpoint(model, revision and require_path("revision", revision))
         job = _Export(checkpoint, target, dtype, quantize, context_length(checkpoint.config, max_context), progress)
-        with staged(destination) as staging:
+        with staged(destination, force) as staging:
             staging.publish(job.write(staging))
     except OSError as error:
         raise LazyLLMError(f"cannot export to {out}: {error}") from error
+    finally:
+        torch.set_num_threads(usual_threads)
 
 
 class _Export:
@@ -112,6 +119,7 @@ class _Export:
         self._stored_names = stored_names(graphs.skeleton.model, checkpoint.tensors)
         for name, stored in self._stored_names.items():
             checkpoint.require_tensor(stored, graphs.shape_of(name))
+        checkpoint.warn_of_unused(set(self._stored_names.values()))
 
     def write(self, staging: Staging) -> Manifest:
         graphs, shape = self._graphs, self._graphs.shape
@@ -156,6 +164,7 @@ class _Export:
             quantisation=quantisation,
             attention=graphs.attention,
             head_rows=HEAD_ROWS,
+            release=__version__,
         )
 
     def _fit_w8a8(self) -> Quantisation:
@@ -226,6 +235,11 @@ def _write_text_files(checkpoint: Checkpoint, staging: Staging) -> dict[str, str
     if tokenizer is None:
         logger.warning("%s has no tokenizer, so the bundle takes and gives token ids only", checkpoint.name)
         return {}
+    if (count := max(tokenizer.get_vocab().values()) + 1) > config.vocab_size:
+        logger.warning(
+            "the tokenizer has %d tokens and the embedding only %d, so a prompt with one of the others will be refused",
+            *(count, config.vocab_size),
+        )
     staging.path("tokenizer.json").write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
     template = tokenizer.chat_template
     if template := template.get("default") if isinstance(template, dict) else template:

@@ -18,6 +18,7 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.folder import describe_file
 from lazyllm_runtime.bundle.manifest import FORMAT_NAME, MANIFEST_NAME, Manifest, StoredFile
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.writing import locked
 
 logger = logging.getLogger("lazyllm_export")
 
@@ -37,7 +38,8 @@ def check_destination(out: Path, force: bool) -> None:
 
 
 class Staging:
-    def __init__(self, out: Path, folder: Path) -> None:
+    def __init__(self, out: Path, folder: Path, force: bool) -> None:
+        self._force = force
         self._out = out
         self._folder = folder
         self._paths: dict[str, Path] = {}
@@ -61,6 +63,13 @@ class Staging:
         if not self._out.exists():
             self._folder.rename(self._out)
             return
+        with locked(self._out):
+            check_destination(self._out, self._force)
+            self._switch()
+
+    def _switch(self) -> None:
+        if taken := [path.name for path in self._paths.values() if os.path.lexists(self._out / path.name)]:
+            raise LazyLLMError(f"{self._out / taken[0]} appeared during the export, and is kept; export again")
         old = _files_of_old_bundle(self._out)
         unwanted = {file.name for role, file in old.items() if not _edited(self._out, role, file)} - {MANIFEST_NAME}
         try:
@@ -75,14 +84,15 @@ class Staging:
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Staging]:
+def staged(out: Path, force: bool) -> Iterator[Staging]:
     # Inside an existing destination, which may be a mount point: a rename cannot cross file systems.
     beside = out.parent / f".{out.name}{_WORK_FOLDER}"
     if out.exists() and beside.exists():
         with _work_folder(beside, out):
             pass  # Removes what a killed export left before `out` was made.
     with _work_folder(out / _WORK_FOLDER if out.exists() else beside, out) as folder:
-        yield Staging(out, folder)
+        check_destination(out, force)  # Again: another export may have finished during the download.
+        yield Staging(out, folder, force)
 
 
 @contextmanager

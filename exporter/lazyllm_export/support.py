@@ -53,8 +53,9 @@ def refuse_unsupported_layers(config: PreTrainedConfig) -> None:
 
 
 def context_length(config: PreTrainedConfig, asked: int | None) -> int:
-    trained = limit = int(config.max_position_embeddings)
-    reason = f"the model has only {trained} positions"
+    trained = int(config.max_position_embeddings)
+    limit = max(trained, min((_stretched(rope, trained) for rope in _rope_settings(config)), default=0))
+    reason = f"the model has only {limit} positions"
     for rope in _rope_settings(config):
         if rope["rope_type"] == "longrope" and rope["original_max_position_embeddings"] < limit:
             limit = rope["original_max_position_embeddings"]
@@ -62,10 +63,16 @@ def context_length(config: PreTrainedConfig, asked: int | None) -> int:
     if asked is None:
         if limit < trained:
             logger.warning("the context is %d tokens, not %d: %s", limit, trained, reason)
-        return limit
+        return min(limit, trained)
     if require_integer("max_context", asked, 1) > limit:
         raise LazyLLMError(f"max_context is {asked}, but {reason}")
     return int(asked)
+
+
+def _stretched(rope: dict[str, Any], trained: int) -> int:
+    """Users add a factor to a config, and leave its max_position_embeddings as it was."""
+    original = {"yarn": rope.get("original_max_position_embeddings") or trained, "linear": trained}
+    return min(2**24, int(original.get(rope["rope_type"], 0) * (rope.get("factor") or 1)))
 
 
 def _refuse_features(kind: object, settings: dict[str, Any]) -> None:

@@ -1,7 +1,5 @@
 """Copy weights from the checkpoint to safetensors files that the graphs use as external data."""
 
-import json
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +9,8 @@ import torch
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime.bundle import w8a8
 from lazyllm_runtime.bundle.quantisation import CODES, SCALES, dequantise, part_shapes, quantise
+from lazyllm_runtime.bundle.tensor_files import lay_out
 from lazyllm_runtime.errors import LazyLLMError
-
-_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8", torch.int8: "I8"}
-_ALIGNMENT = 4096
 
 
 @dataclass(frozen=True)
@@ -31,25 +27,19 @@ class Weight:
 def copy_weights(
     checkpoint: Checkpoint, weights: Mapping[str, Weight], dtype: torch.dtype, path: Path
 ) -> dict[str, range]:
-    """Write them a block at a time; safetensors' own writer needs them whole. Returns where each stored tensor lies."""
+    """Write them a block at a time. Returns where each stored tensor lies."""
     layouts = {
         _part_name(name, part): layout
         for name, weight in weights.items()
         for part, layout in _layouts(weight, dtype).items()
     }
-    described, spans, end = {}, {}, 0
     # The widest type first, so that each is aligned. Like parts go together, so that the runtime can pack matmuls.
-    for name in sorted(layouts, key=lambda name: (-layouts[name][1].itemsize, name.rpartition(".")[2])):
-        shape, kind = layouts[name]
-        start, end = spans[name] = end, end + math.prod(shape) * kind.itemsize
-        described[name] = {"dtype": _FORMATS[kind], "shape": shape, "data_offsets": (start, end)}
-    header = json.dumps(described).encode()
-    header += b" " * (-(8 + len(header)) % _ALIGNMENT)
-    places = {name: range(8 + len(header) + start, 8 + len(header) + end) for name, (start, end) in spans.items()}
+    order = sorted(layouts, key=lambda name: (-layouts[name][1].itemsize, name.rpartition(".")[2]))
+    header, places = lay_out({name: (layouts[name][0], str(layouts[name][1]).removeprefix("torch.")) for name in order})
 
     cursors = {name: place.start for name, place in places.items()}
     with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(header)
         for name, weight in weights.items():
             for parts in _stored_blocks(checkpoint, weight, dtype):
                 for part, tensor in parts.items():

@@ -4,6 +4,7 @@ from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
 from lazyllm_runtime.llm import LLM
 from lazyllm_runtime.pruning.policy import CritiPrefill, Cut, Policy, Scorer
 from lazyllm_runtime.results import Answer, Chunk, Completion, Stats
+from lazyllm_runtime.version import __version__
 
 __all__ = [
     "LLM",
@@ -17,4 +18,5 @@ __all__ = [
     "RequestCancelledError",
     "Scorer",
     "Stats",
+    "__version__",
 ]

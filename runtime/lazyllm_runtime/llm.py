@@ -37,8 +37,12 @@ class LLM:
         prefix_cache_mb: float = 0,
         kv_cache_mb: float | None = None,
         max_sequences: int = DEFAULT_MAX_SEQUENCES,
+        special_tokens_in_messages: bool = False,
     ) -> None:
-        settings = EngineSettings(backend, device, threads, prefix_cache_mb, kv_cache_mb, max_sequences)
+        """`path` is a bundle's folder, or its id on the Hub."""
+        settings = EngineSettings(
+            backend, device, threads, prefix_cache_mb, kv_cache_mb, max_sequences, special_tokens_in_messages
+        )
         self._model = Model.load(path, settings)
 
     def close(self) -> None:

@@ -3,9 +3,8 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from time import perf_counter
 from typing import Self, TypedDict, Unpack
 
@@ -14,6 +13,7 @@ import numpy as np
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.choice import open_backend
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.cache.kv_pool import MEGABYTE, KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.engine.engine import Engine
@@ -23,7 +23,7 @@ from lazyllm_runtime.engine.request import Logits, Scripted, check_cancelled, re
 from lazyllm_runtime.engine.sampling import Sampler
 from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.engine.settings import EngineSettings
-from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer, require_path
+from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
 from lazyllm_runtime.pruning.plan import make_plan
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import DEFAULT, UNCALIBRATED, PolicyLike, resolve_policy, stored_default
@@ -49,8 +49,8 @@ class RequestOptions(TypedDict, total=False):
 
 class Model:
     def __init__(self, bundle: Bundle, backend: Backend, settings: EngineSettings) -> None:
-        self.manifest, self.encoder = bundle.manifest, PromptEncoder(bundle)
-        self.end_token_ids = bundle.manifest.end_token_ids
+        self.manifest, self.encoder = bundle.manifest, PromptEncoder(bundle, settings.special_tokens_in_messages)
+        self.end_token_ids = self.encoder.end_token_ids
         pool = KVPool(backend, None if settings.kv_cache_mb is None else _bytes(settings.kv_cache_mb))
         prefix_cache = _prefix_cache(backend, settings.prefix_cache_mb) if settings.prefix_cache_mb else None
         self.engine = Engine(Scheduler(backend, pool, prefix_cache, settings.max_sequences))
@@ -59,7 +59,7 @@ class Model:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], settings: EngineSettings) -> Self:
-        bundle = Bundle(Path(require_path("the bundle folder", path)))
+        bundle = Bundle(find_bundle(path))
         with explaining_memory_errors(bundle.manifest.shape.max_context):
             return cls(bundle, open_backend(bundle, settings.backend, settings.device, settings.threads), settings)
 
@@ -95,6 +95,8 @@ class Model:
         query = options.pop("query", None)
         sampler = Sampler(**options)  # type: ignore[misc]
         token_ids = self.encoder.encode(prompt)
+        if not isinstance(prompt[0], Mapping):  # A chat's reply is a text of its own.
+            text.continue_from(token_ids)
         # The first token needs no slot, so even a prompt that fills the context gets one.
         new_tokens = max(1, min(max_new_tokens, self.manifest.shape.max_context - len(token_ids)))
         planned = self.plan(token_ids, policy, new_tokens - 1, query)

@@ -126,11 +126,11 @@ def test_bad_settings_are_named(bundle, name, value):
         LLM(bundle, **{name: value})
 
 
-def test_the_default_is_paper_and_says_so_once(bundle, caplog):
+def test_the_default_is_dense_and_says_so_once(bundle, caplog):
     llm = LLM(bundle)
     with caplog.at_level(logging.WARNING):
         first, _ = llm.generate(random_prompt(40), 1), llm.generate(random_prompt(40), 1)
-    assert first.stats.prefill_tokens_per_layer == [40, 40, 20, 20, 10, 10]
+    assert first.stats.prefill_tokens_per_layer == [40] * 6
     assert caplog.text.count("not calibrated") == 1
 
 

@@ -115,7 +115,7 @@ def test_a_policy_survives_being_written(seed):
 def test_stored_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     stored = {"default": {"cuts": cuts((20, 0.3))}, "retrieval": {"cuts": cuts((3, 0.3))}, "old": {"cuts": 1}}
-    assert resolve_policy("default", 30) == resolve_policy("paper", 30)
+    assert resolve_policy("default", 30) == Policy()
     assert resolve_policy("default", 30, **stored) == Policy([Cut(20, 0.3)])
     (tmp_path / "retrieval").mkdir()
     assert resolve_policy("retrieval", 30, **stored) == Policy([Cut(3, 0.3)])

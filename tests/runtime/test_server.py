@@ -24,9 +24,9 @@ def server(bundle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     for name in "policy.json", "default":
         (folder / name).write_text('{"cuts": [{"layer": 0, "keep": 0.1}]}')
-    with running(bundle, folder, "--threads", "1", "--max-body-mb", "0.1") as started:
+    with running(bundle, folder, "--threads", "1", "--max-body-mb", "0.1", "--policy", "paper") as started:
         yield started
-        assert started.log.read_text().count("\n") == 2  # That it is not calibrated, and its address. No prompt.
+        assert started.log.read_text().count("\n") == 1  # Its address, and no prompt.
 
 
 def test_models_and_probes(server):
@@ -44,7 +44,7 @@ def test_models_and_probes(server):
 
 @pytest.mark.parametrize("policy", ["dense", "default", {"cuts": [{"layer": 1, "keep": 0.3}]}, None])
 def test_a_completion_is_the_librarys(server, llm, policy):
-    expected = llm.generate(PROMPT, 16, policy and ("paper" if policy == "default" else policy))
+    expected = llm.generate(PROMPT, 16, policy or "paper")
     asked = {"model": server.model, "prompt": PROMPT, "temperature": 0, "extra_body": {"policy": policy}}
     whole = Completion.model_validate(server.client().completions.create(**asked).to_dict())
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == (expected.text, "length")
@@ -53,7 +53,7 @@ def test_a_completion_is_the_librarys(server, llm, policy):
     assert "".join(piece.choices[0].text for piece in pieces) == expected.text
     assert [piece.choices[0].finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
-    cached_layers = LAYERS if policy == "dense" else 2  # Up to the first cut.
+    cached_layers = LAYERS if policy in ("dense", "default") else 2  # Up to the first cut.
     assert last.usage.prompt_tokens_details.cached_tokens == (whole.usage.prompt_tokens - 1) * cached_layers // LAYERS
 
 

@@ -69,3 +69,27 @@ def test_text_is_shown_as_soon_as_it_is_whole():
     tokenizer = TOKENIZERS["bytes"]
     seen, _ = run(tokenizer, tokenizer.encode("a模b", add_special_tokens=False).ids)
     assert seen == ["a", "a", "a", "a模", "a模b"]
+
+
+@pytest.mark.parametrize(("prompt", "text"), [("b", " a the"), ("b<s>", " a the"), ("<s>", "a the")])
+def test_a_continuation_keeps_its_first_space(prompt, text):
+    tokenizer = TOKENIZERS["sentencepiece"]
+    for stop, expected in (None, text), (" a", "" if text[0] == " " else text):
+        stream = TextStream(tokenizer, stop)
+        stream.continue_from(tokenizer.encode(prompt).ids)
+        for token in "▁a", "▁the":
+            if not stream.stopped:
+                stream.push(tokenizer.token_to_id(token))
+        stream.finish()
+        assert stream.text == expected
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+@pytest.mark.parametrize(
+    ("stop", "text"), [("<s>", "b模"), ("模<s>", "b"), ("<s>b", "b模 b"), ("模<s> b<s>b", "b"), ("<s>x", "b模 bb")]
+)
+def test_a_stop_string_may_spell_a_special_token(kind, stop, text):
+    tokenizer = TOKENIZERS[kind]
+    seen, final = run(tokenizer, tokenizer.encode("b模<s> b<s>b", add_special_tokens=False).ids, stop)
+    assert final == text
+    assert all(map(final.startswith, seen))

@@ -17,7 +17,7 @@ def test_export_then_run(checkpoint, tmp_path):
     assert "Layer 5" in progress
     status, printed, notes = command("lazyllm-run", out, "--chat", "--prompt", "Hello", "--max-new-tokens", "9")
     assert (status, printed) == (0, LLM(out).generate([{"role": "user", "content": "Hello"}], 9).text + "\n")
-    assert "'paper'" in notes
+    assert "prunes nothing" in notes
 
 
 def test_files_and_standard_input_give_the_same_prompt_however_saved(llm, bundle, tmp_path):

@@ -39,3 +39,9 @@ def test_the_interval_is_near_the_textbook_one():
     differences = [100] * 30 + [-100] * 10 + [0] * 160  # A mean of 10, with a standard error of 3.08.
     assert paired_interval(differences) == pytest.approx((3.96, 16.04), abs=0.6)
     assert paired_interval([5]) is None
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("variant", ["Cafe\u0301 12", "Café\u00a012", "Café 12 ", "Café\u202f12\r\n", "Ca\u00adfé 12"])
+def test_a_difference_that_nobody_can_see_costs_nothing(metric, variant):
+    assert METRICS[metric](variant, "Café 12", ["Café 12"]) == METRICS[metric]("Café 12", variant, [variant]) == 1

@@ -11,12 +11,19 @@ from typer import Option
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE, MATCH, SALIENCIES
-from lazyllm_tools.command_line import BackendOption, BundleArgument, DeviceOption, ThreadsOption, run_command
+from lazyllm_tools.command_line import (
+    BackendOption,
+    BundleOrHubArgument,
+    DeviceOption,
+    SpecialTokensOption,
+    ThreadsOption,
+    run_command,
+)
 from lazyllm_tools.document_files import read_documents
 
 
 def answer_question(
-    folder: BundleArgument,
+    folder: BundleOrHubArgument,
     documents: Annotated[
         list[Path], Option(help="Text with a blank line between documents, a .jsonl or a .json file. May be repeated.")
     ],
@@ -31,6 +38,7 @@ def answer_question(
     device: DeviceOption = None,
     threads: ThreadsOption = None,
     as_json: Annotated[bool, Option("--json", help="Print the text, documents and statistics as JSON.")] = False,
+    special_tokens_in_messages: SpecialTokensOption = False,
 ) -> None:
     """Answer a question from documents, by Superposition Prompting."""
     if question is None and write_cache is None:
@@ -38,7 +46,9 @@ def answer_question(
     if cache and write_cache:
         raise LazyLLMError("give --cache or --write-cache, not both")
     texts = [text for path in documents for text in read_documents(path)]
-    llm = LLM(folder, backend=backend, device=device, threads=threads)
+    llm = LLM(
+        folder, backend=backend, device=device, threads=threads, special_tokens_in_messages=special_tokens_in_messages
+    )
     if write_cache:
         llm.cache_documents(texts, write_cache, preamble=preamble)
         print(f"Wrote {write_cache}, {write_cache.stat().st_size / 1e6:.1f} MB", file=sys.stderr)
@@ -53,4 +63,6 @@ def answer_question(
 
 
 def main() -> None:
-    run_command(answer_question)
+    run_command(
+        answer_question, 'lazyllm-answer engines/ --documents notes.txt --question "When does the ferry leave?"'
+    )

@@ -15,7 +15,7 @@ from lazyllm_runtime.engine.settings import MOST_SEQUENCES
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 from lazyllm_runtime.pruning.policy import policy_to_json
 from lazyllm_runtime.pruning.policy_names import DENSE, PAPER, resolve_policy
-from lazyllm_runtime.text.files import replace_text
+from lazyllm_runtime.writing import replace_text
 from lazyllm_tools.bench import load, report, workloads
 from lazyllm_tools.bench.engines import Ours
 from lazyllm_tools.bench.peers import PACKAGES, Peers
@@ -176,4 +176,4 @@ def _workloads(
 
 
 def main() -> None:
-    run_command(bench_bundle)
+    run_command(bench_bundle, "lazyllm-bench engines/ --lengths 512,2048 --profile")

@@ -8,16 +8,26 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from lazyllm_runtime import LazyLLMError
+from lazyllm_runtime import LazyLLMError, __version__
 
 BundleArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle made by lazyllm-export.")]
+BundleOrHubArgument = Annotated[
+    Path, typer.Argument(metavar="DIR", help="A bundle made by lazyllm-export: its folder, or its id on the Hub.")
+]
+SpecialTokensOption = Annotated[
+    bool,
+    typer.Option(
+        "--special-tokens-in-messages",
+        help="Read special tokens that a message or document spells. Whoever writes one can then forge a turn.",
+    ),
+]
 BackendOption = Annotated[
     str | None, typer.Option(help="onnxruntime, tensorrt or torch. Default: the bundle's target.")
 ]
@@ -29,9 +39,12 @@ TasksOption = Annotated[
 ]
 
 
-def run_command(command: Callable[..., None]) -> None:
+def run_command(command: Callable[..., None], example: str, notes: str = "") -> None:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command(context_settings={"help_option_names": ["-h", "--help"]})(command)
+    epilog = f"{notes}\n\n\b\nExample:\n  {example}".lstrip("\n")  # \b keeps the example on one line.
+    app.command(context_settings={"help_option_names": ["-h", "--help"]}, epilog=epilog)(command)
+    parser = typer.main.get_command(app)
+    parser.params.append(_version_option())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can say what a terminal cannot show.
     logging.basicConfig(format="note: %(message)s")
@@ -41,7 +54,7 @@ def run_command(command: Callable[..., None]) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so that clean-up runs.
     try:
-        sys.exit(app(standalone_mode=False))
+        sys.exit(parser(standalone_mode=False))
     except (LazyLLMError, OSError) as error:
         _fail(str(error), 1)
     except typer.TyperException as error:
@@ -102,6 +115,28 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+
+def _version_option() -> Any:
+    """Made as any option is, but never passed to the command."""
+
+    def show(wanted: bool) -> None:
+        if wanted:
+            print(f"lazyllm-trt {__version__}")
+            raise typer.Exit
+
+    def owner(
+        version: Annotated[
+            bool, typer.Option("--version", is_eager=True, callback=show, help="Show the version.")
+        ] = False,
+    ) -> None:
+        pass
+
+    app = typer.Typer(add_completion=False)
+    app.command()(owner)
+    option = typer.main.get_command(app).params[0]
+    option.expose_value = False
+    return option
 
 
 def _fail(message: str, status: int) -> NoReturn:

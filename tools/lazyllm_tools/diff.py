@@ -12,7 +12,7 @@ from polygraphy.comparator import Comparator, IterationResult, RunResults, Simpl
 from polygraphy.json import save_json
 from polygraphy.logger import G_LOGGER
 from safetensors import safe_open
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime.backends.base import working_rows
@@ -28,7 +28,7 @@ from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import PolicyLike, resolve_policy
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_tools.diff_runners import BundleRunner, Floats, Selection, TransformersRunner, stage_names
-from lazyllm_tools.source_model import source_checkpoint
+from lazyllm_tools.source_model import source_checkpoint, source_model
 
 MAX_PROMPT_TOKENS = 2048
 """The reference builds whole attention matrices."""
@@ -92,7 +92,9 @@ class _InspectedBundle(Bundle):
 
 
 class Diff:
-    def __init__(self, folder: Path, model: str | None, backend: str | None, device: str | None) -> None:
+    def __init__(
+        self, folder: Path, model: str | None, backend: str | None, device: str | None, threads: int | None = None
+    ) -> None:
         self._bundle = bundle = _InspectedBundle(folder)
         self._shape, self._tolerance = bundle.manifest.shape, TOLERANCES[bundle.manifest.dtype]
         on_onnxruntime = bundle.manifest.target == "onnxruntime" and backend != "torch"
@@ -105,8 +107,10 @@ class Diff:
         self._model_name = model
         with explaining_memory_errors(self._shape.max_context):
             self._runner = BundleRunner(
-                open_backend(bundle, backend, device, None, as_stored=True), bundle, self._steps
+                open_backend(bundle, backend, device, threads, as_stored=True), bundle, self._steps
             )
+        if threads:
+            torch.set_num_threads(threads)
 
     def compare(self, prompt: str | None, policy: PolicyLike) -> Report:
         prompt_ids, pruned = self._encode(prompt), resolve_policy(policy, self._bundle.manifest)
@@ -180,10 +184,9 @@ class Diff:
             model = self._with_own_weights()
             report.faults += self._weight_faults(model, checkpoint)
             return model, report
-        model = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, dtype=checkpoint.stored_dtype(), attn_implementation="eager", trust_remote_code=False
+        return source_model(checkpoint), Report(
+            f"{'PEFT' if checkpoint.adapter else 'transformers'} with {checkpoint.name}"
         )
-        return model, Report(f"transformers with {checkpoint.name}")
 
     def _with_own_weights(self) -> Any:
         self._bundle.verify_files(".safetensors")

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
-from lazyllm_tools.command_line import BackendOption, BundleArgument, DeviceOption, run_command
+from lazyllm_tools.command_line import BackendOption, BundleArgument, DeviceOption, ThreadsOption, run_command
 
 
 def diff_bundle(
@@ -22,12 +22,13 @@ def diff_bundle(
         Path | None, Option(help="Instead of comparing, write one layer's inputs to this new file, for polygraphy run.")
     ] = None,
     layer: Annotated[int, Option(help="The layer whose inputs to save.")] = 0,
+    threads: ThreadsOption = None,
 ) -> None:
     """Compare a bundle with transformers, layer by layer and end to end, dense and pruned."""
     with needing_extra("tools"):
         from lazyllm_tools.diff import Diff
 
-    diff = Diff(folder, model, backend, device)
+    diff = Diff(folder, model, backend, device, threads)
     if save_inputs:
         diff.save_inputs(prompt, layer, save_inputs)
         return
@@ -48,4 +49,4 @@ def diff_bundle(
 
 
 def main() -> None:
-    run_command(diff_bundle)
+    run_command(diff_bundle, "lazyllm-diff engines/")

@@ -82,4 +82,4 @@ def evaluate_bundle(
 
 
 def main() -> None:
-    run_command(evaluate_bundle)
+    run_command(evaluate_bundle, "lazyllm-eval engines/ --data samples/questions.jsonl")

@@ -13,7 +13,7 @@ from lazyllm_runtime.engine.request import Logits
 from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.text.detokeniser import token_texts
-from lazyllm_runtime.text.files import replace_text
+from lazyllm_runtime.writing import replace_text
 
 PAGE_MARK = "lazyllm-trt explanation"
 

@@ -4,18 +4,20 @@ import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from textwrap import fill
 from typing import Annotated
 
 from typer import Option
 
+from lazyllm_runtime.aliases import ALIASES
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration.budget import DEFAULT_BUDGET_S, OutOfTimeError
-from lazyllm_tools.command_line import progress_bar, run_command
+from lazyllm_tools.command_line import ThreadsOption, progress_bar, run_command
 
 
 def export_bundle(
-    model: Annotated[str, Option(help="A Hub id, a checkpoint folder, or an alias such as smollm2-135m.")],
+    model: Annotated[str, Option(help="A Hub id, a folder or an alias. It may be a LoRA adapter, which is merged.")],
     out: Annotated[str, Option(help="The folder to write the bundle to.")],
     target: Annotated[
         str | None, Option(help="onnxruntime or tensorrt. Default: tensorrt if this machine can run it.")
@@ -34,6 +36,7 @@ def export_bundle(
         str | None, Option(help="w8a8 for speed, int8 or int4 for size, each at some cost in accuracy. Default: none.")
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a model on the Hub.")] = None,
+    threads: ThreadsOption = None,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle of per-layer graphs, and calibrate it."""
     with needing_extra("export"):
@@ -50,26 +53,28 @@ def export_bundle(
             max_context=max_context,
             force=force,
             progress=progress,
+            threads=threads,
         )
     print(f"Exported {model} to {out}", file=sys.stderr)
     if not no_calibrate:
-        _calibrate(out)
+        _calibrate(out, threads)
 
 
-def _calibrate(out: str) -> None:
+def _calibrate(out: str, threads: int | None) -> None:
     """The bundle is whole already, so a calibration that cannot run does not fail the export."""
     command = f"lazyllm-calibrate {shlex.quote(out)}"
     print("Calibrating, which takes minutes on a CPU. Ctrl-C skips it and keeps the bundle.", file=sys.stderr)
     try:
         with redirect_stdout(sys.stderr):
-            calibrate_bundle(Path(out))
+            calibrate_bundle(Path(out), threads=threads)
         return
     except OutOfTimeError as error:
         cause, command = f"it would take over {DEFAULT_BUDGET_S} s here", f"{command} --time-budget {error.enough_s}"
     except LazyLLMError as error:
         cause = str(error)
-    print(f"Not calibrated: {cause}. The default policy is 'paper' until you run: {command}", file=sys.stderr)
+    print(f"Not calibrated: {cause}. Nothing is pruned until you run: {command}", file=sys.stderr)
 
 
 def main() -> None:
-    run_command(export_bundle)
+    aliases = f"\b\n{fill('Aliases: ' + ', '.join(ALIASES), 76, break_on_hyphens=False)}"
+    run_command(export_bundle, "lazyllm-export --model smollm2-135m --out engines/", aliases)

@@ -10,6 +10,7 @@ from typer import Option
 
 from lazyllm_runtime import LazyLLMError
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
@@ -18,8 +19,9 @@ from lazyllm_runtime.text.files import read_json, read_text
 from lazyllm_runtime.text.prompts import Prompt, max_prompt_characters
 from lazyllm_tools.command_line import (
     BackendOption,
-    BundleArgument,
+    BundleOrHubArgument,
     DeviceOption,
+    SpecialTokensOption,
     ThreadsOption,
     require_replaceable,
     run_command,
@@ -28,7 +30,7 @@ from lazyllm_tools.explain import PAGE_MARK, Depths, write_explanation
 
 
 def run_prompt(
-    folder: BundleArgument,
+    folder: BundleOrHubArgument,
     prompt: Annotated[str | None, Option(help="The prompt, as it stands.")] = None,
     prompt_file: Annotated[
         Path | None, Option(help="A UTF-8 file that holds the prompt. Default: standard input.")
@@ -58,12 +60,14 @@ def run_prompt(
     query: Annotated[
         str | None, Option(help="The text that the answer must address. Default: found in the prompt.")
     ] = None,
+    special_tokens_in_messages: SpecialTokensOption = False,
 ) -> None:
     """Generate from a bundle, and print the answer as it comes."""
     if prompt is not None and prompt_file is not None:
         raise LazyLLMError("give --prompt or --prompt-file, not both")
     if messages is not None and (prompt, prompt_file) != (None, None):
         raise LazyLLMError("give --messages or a prompt, not both")
+    folder = find_bundle(folder)
     most_characters = max_prompt_characters(Bundle(folder).manifest.shape.max_context)
     opening = [] if system is None else [{"role": "system", "content": system}]
     request: Prompt
@@ -74,7 +78,8 @@ def run_prompt(
         request = [*opening, {"role": "user", "content": text}] if chat or opening else text
     if explain:
         require_replaceable("--explain", explain, PAGE_MARK)
-    model, depths = Model.load(folder, EngineSettings(backend, device, threads)), Depths()
+    settings = EngineSettings(backend, device, threads, special_tokens_in_messages=special_tokens_in_messages)
+    model, depths = Model.load(folder, settings), Depths()
     generation = model.generation(
         request,
         max_new_tokens,
@@ -119,4 +124,4 @@ def _read_prompt(file: Path | None, max_characters: int) -> str:
 
 
 def main() -> None:
-    run_command(run_prompt)
+    run_command(run_prompt, 'lazyllm-run engines/ --chat --prompt "What is a harbour?"')

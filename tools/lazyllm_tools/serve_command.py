@@ -8,18 +8,26 @@ from typing import Annotated
 from typer import Option
 
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, MOST_SEQUENCES, EngineSettings
 from lazyllm_runtime.errors import LazyLLMError, needing_extra, require_number
 from lazyllm_runtime.model import logger
 from lazyllm_runtime.pruning.policy_names import DEFAULT, UNCALIBRATED, resolve_policy, stored_default
 from lazyllm_runtime.server.settings import Settings, default_prefix_cache_mb
-from lazyllm_tools.command_line import BackendOption, BundleArgument, DeviceOption, ThreadsOption, run_command
+from lazyllm_tools.command_line import (
+    BackendOption,
+    BundleOrHubArgument,
+    DeviceOption,
+    SpecialTokensOption,
+    ThreadsOption,
+    run_command,
+)
 
 _KEY_VARIABLE = "LAZYLLM_API_KEY"
 
 
 def serve_bundle(
-    folder: BundleArgument,
+    folder: BundleOrHubArgument,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
     api_key: Annotated[
@@ -46,8 +54,10 @@ def serve_bundle(
     max_new_tokens: Annotated[
         int | None, Option(min=1, help="End every answer at this many tokens, whatever the request asks for.")
     ] = None,
+    special_tokens_in_messages: SpecialTokensOption = False,
 ) -> None:
     """Serve a bundle over OpenAI's HTTP interface."""
+    folder = find_bundle(folder)
     manifest = Bundle(folder).manifest
     if not host.strip():
         raise LazyLLMError("--host is empty; give 127.0.0.1, or 0.0.0.0 to let other machines connect")
@@ -63,7 +73,9 @@ def serve_bundle(
         max_queue,
         int(require_number("--max-body-mb", max_body_mb) * 2**20),
         max_new_tokens,
-        EngineSettings(backend, device, threads, prefix_cache_mb, kv_cache_mb, max_sequences),
+        EngineSettings(
+            backend, device, threads, prefix_cache_mb, kv_cache_mb, max_sequences, special_tokens_in_messages
+        ),
     )
 
     def announce(port: int) -> None:
@@ -88,4 +100,4 @@ def _checked_key(key: str | None) -> str | None:
 
 
 def main() -> None:
-    run_command(serve_bundle)
+    run_command(serve_bundle, "lazyllm-serve engines/ --port 8000")

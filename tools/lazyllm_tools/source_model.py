@@ -1,8 +1,15 @@
 """The checkpoint that a bundle was exported from."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import AutoModelForCausalLM
+
+from lazyllm_export.adapter import ADAPTER_CONFIG
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime.bundle.manifest import Manifest
-from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.errors import LazyLLMError, needing_extra
 
 
 def source_checkpoint(manifest: Manifest, model: str | None) -> Checkpoint:
@@ -19,3 +26,20 @@ def source_checkpoint(manifest: Manifest, model: str | None) -> Checkpoint:
             raise LazyLLMError(f"{checkpoint.name} is not this bundle's model: its {setting} is {found}, not {size}")
     checkpoint.open_weights()
     return checkpoint
+
+
+def source_model(checkpoint: Checkpoint) -> Any:
+    """With eager attention. An adapter is applied by PEFT, unmerged, so that none of our merging is taken on trust."""
+    options = {"dtype": checkpoint.stored_dtype(), "attn_implementation": "eager", "trust_remote_code": False}
+    if not checkpoint.adapter:
+        return AutoModelForCausalLM.from_pretrained(checkpoint.folder, **options)
+    with needing_extra("tools"):
+        from peft import PeftModel
+    with TemporaryDirectory() as base:  # Or transformers would load an adapter that lies beside its base as well.
+        for path in checkpoint.folder.iterdir():
+            if path.name != ADAPTER_CONFIG:
+                Path(base, path.name).symlink_to(path.absolute())
+        model = AutoModelForCausalLM.from_pretrained(base, **options)
+    if model.config.vocab_size != checkpoint.config.vocab_size:
+        model.resize_token_embeddings(checkpoint.config.vocab_size, mean_resizing=False)
+    return PeftModel.from_pretrained(model, str(checkpoint.adapter.folder), torch_device="cpu").get_base_model().eval()

@@ -6,7 +6,7 @@ from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError, needing_extra, require_integer
 
 _BACKENDS = ("onnxruntime", "tensorrt", "torch")
-_MAX_THREADS = 256
+MAX_THREADS = 256
 
 
 def choose_backend(manifest: Manifest, backend: str | None, device: str | None) -> tuple[str, str]:
@@ -22,8 +22,14 @@ def open_backend(
     bundle: Bundle, backend: str | None, device: str | None, threads: int | None, as_stored: bool = False
 ) -> Backend:
     """With `as_stored`, what each layer outputs is what the checkpoint's layer does, at some cost in speed."""
+    opened = _open(bundle, backend, device, threads, as_stored)
+    bundle.require_all_unchanged()
+    return opened
+
+
+def _open(bundle: Bundle, backend: str | None, device: str | None, threads: int | None, as_stored: bool) -> Backend:
     if threads is not None:
-        threads = require_integer("threads", threads, 1, _MAX_THREADS)
+        threads = require_integer("threads", threads, 1, MAX_THREADS)
     backend, device = choose_backend(bundle.manifest, backend, device)
     if backend == "torch":
         with needing_extra("torch"):

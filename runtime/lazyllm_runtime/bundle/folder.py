@@ -3,6 +3,7 @@
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -10,14 +11,27 @@ from lazyllm_runtime.bundle.manifest import FORMAT_VERSION, MANIFEST_NAME, Manif
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.text.files import read_json
 
+Stamp = tuple[int, ...]
+"""What any write to a file changes."""
+
 
 def describe_file(path: Path) -> StoredFile:
+    return StoredFile(path.name, *_size_and_checksum(path))
+
+
+def _size_and_checksum(source: Path | int) -> tuple[int, int]:
     crc32 = size = 0
-    with path.open("rb") as file:
-        while block := file.read(2**18):
+    with open(source, "rb", closefd=isinstance(source, Path)) as file:
+        # A descriptor's position may be shared with a forked process.
+        while block := file.read(2**18) if isinstance(source, Path) else os.pread(source, 2**18, size):
             crc32 = zlib.crc32(block, crc32)
             size += len(block)
-    return StoredFile(path.name, size, crc32)
+    return size, crc32
+
+
+def _stamp(source: Path | int) -> Stamp:
+    status = os.stat(source)  # noqa: PTH116 - it may be a descriptor
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 class Bundle:
@@ -26,7 +40,7 @@ class Bundle:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = self._read_manifest()
-        self._checked: set[str] = set()
+        self._checked: dict[str, Stamp] = {}
 
     def path(self, role: str) -> Path:
         if role not in self.manifest.files:
@@ -51,16 +65,38 @@ class Bundle:
         """Check the files of these kinds. A flipped bit in a weight would otherwise load, run and answer wrongly."""
         roles = [role for role in self.manifest.files if role.endswith(suffixes) and role not in self._checked]
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(self._verify_file, roles))
-        self._checked.update(roles)
+            self._checked |= zip(roles, pool.map(self._verify_file, roles), strict=True)
 
-    def _verify_file(self, role: str) -> None:
+    def require_unchanged(self, role: str, descriptor: int | None = None) -> None:
+        """Around any read of a verified file, by its path or from a descriptor that was opened earlier."""
+        if role not in self._checked:
+            return
+        stored = self.manifest.files[role]
+        source = self.folder / stored.name if descriptor is None else descriptor
+        with suppress(OSError):
+            if (stamp := _stamp(source)) == self._checked[role]:
+                return
+            if _size_and_checksum(source) == (stored.size, stored.crc32):  # It was only touched, or copied again.
+                self._checked[role] = stamp
+                return
+        raise LazyLLMError(
+            f"{stored.name} in {self.folder} has changed since the bundle was loaded; load it again, and in future "
+            "put a new bundle in a folder of its own"
+        )
+
+    def require_all_unchanged(self) -> None:
+        for role in self._checked:
+            self.require_unchanged(role)
+
+    def _verify_file(self, role: str) -> Stamp:
         path, stored = self.path(role), self.manifest.files[role]
         try:
-            if (size := path.stat().st_size) != stored.size:
+            stamp = size, *_ = _stamp(path)
+            if size != stored.size:
                 raise self.damaged(f"{stored.name} has {size} bytes, not {stored.size}")
             if describe_file(path) != stored:
                 self._on_wrong_checksum(role)
+            return stamp
         except OSError as error:
             raise LazyLLMError(f"cannot read {path}: {error.strerror}") from None
 

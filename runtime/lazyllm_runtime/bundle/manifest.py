@@ -81,7 +81,7 @@ class StoredPolicy:
     policy: dict[str, Any]
     """As in a policy file."""
     measured: dict[str, Any]
-    """What calibration reported. Nothing reads it back."""
+    """What calibration reported. Only lazyllm-info reads it."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,8 @@ class Manifest:
     """By layer. Version 1 has only `attention_scale`, from which the reader fills this in."""
     head_rows: int = field(default_factory=lambda: 1)
     """The most rows whose logits the head gives in one call."""
+    release: str = field(default_factory=str)
+    """The one that exported it. Empty before 0.2.0."""
 
     @property
     def precision(self) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import ctypes
 import os
 import threading
 from collections import deque
@@ -191,6 +192,8 @@ class Engine:
     def _after_fork(self) -> None:
         """The child has no engine thread, so a step that was under way would never end."""
         scheduler = self._scheduler
+        if scheduler:  # Freeing a session waits for its threads, and those stayed in the parent.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(scheduler.backend))))
         if self._stepping.locked() and scheduler and (scheduler.running or scheduler.waiting or self._arrivals):
             self._closed_because = "this process was forked during a request; load the LLM again in the child"
         self._stepping = threading.Lock()

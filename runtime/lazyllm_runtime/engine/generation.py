@@ -36,7 +36,7 @@ class Generation(Request[Chunk]):
         token, shown = self._sampler(require_finite(logits)), len(self._text.text)
         self.generated.append(token)
         ended = token in self._end_token_ids
-        if not ended:
+        if not ended or token in self._text.watched:
             self._text.push(token)
         if len(self.generated) == 1:
             self._ttft_s, self._reused_tokens = self.stopwatch.seconds, sequence.reused_tokens

@@ -16,6 +16,7 @@ class EngineSettings:
     prefix_cache_mb: float = 0
     kv_cache_mb: float | None = None
     max_sequences: int = DEFAULT_MAX_SEQUENCES
+    special_tokens_in_messages: bool = False
 
     def __post_init__(self) -> None:
         if require_number("prefix_cache_mb", self.prefix_cache_mb) < 0:
@@ -23,3 +24,5 @@ class EngineSettings:
         if self.kv_cache_mb is not None and require_number("kv_cache_mb", self.kv_cache_mb) <= 0:
             raise LazyLLMError(f"kv_cache_mb must be above 0, not {self.kv_cache_mb}")
         require_integer("max_sequences", self.max_sequences, 1, MOST_SEQUENCES)
+        if not isinstance(self.special_tokens_in_messages, bool):
+            raise LazyLLMError("special_tokens_in_messages must be True or False")

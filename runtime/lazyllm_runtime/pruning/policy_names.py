@@ -16,8 +16,8 @@ PolicyLike = Policy | Mapping[str, Any] | str | os.PathLike[str]
 DENSE, PAPER, DEFAULT, RETRIEVAL = "dense", "paper", "default", "retrieval"
 CRITIPREFILL = "critiprefill"
 UNCALIBRATED = (
-    "this bundle is not calibrated, so it defaults to the 'paper' policy, which can change answers; "
-    "lazyllm-calibrate fits a better one, and the 'dense' policy prunes nothing"
+    "this bundle is not calibrated, so by default it prunes nothing; "
+    "run lazyllm-calibrate on it to get the first token sooner"
 )
 
 
@@ -28,7 +28,7 @@ def paper_policy(layer_count: int) -> Policy:
 
 
 def stored_default(manifest: Manifest) -> Policy:
-    return _stored(DEFAULT, manifest) if DEFAULT in manifest.policies else paper_policy(manifest.shape.layers)
+    return _stored(DEFAULT, manifest) if DEFAULT in manifest.policies else Policy()
 
 
 def resolve_policy(policy: PolicyLike, manifest: Manifest) -> Policy:

@@ -55,7 +55,7 @@ def store_documents(
     extender = _extender(model, cancel)
     texts, preamble = require_documents(documents), require_text("the preamble", preamble)
     fresh = FreshDocuments(extender, model.encoder, texts, model.encoder.around(preamble)[0])
-    write_cache(Path(require_path("path", path)), model.manifest, preamble, texts, fresh)
+    write_cache(Path(require_path("path", path)), model.manifest, model.encoder, preamble, texts, fresh)
 
 
 def _extender(model: Model, cancel: threading.Event | None) -> Extender:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import reprlib
@@ -16,11 +17,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from lazyllm_runtime.bundle.manifest import Manifest
+from lazyllm_runtime.bundle.tensor_files import lay_out
 from lazyllm_runtime.cache.kv_cache import CachedPrefix
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.rag.documents import Documents, Layout
-from lazyllm_runtime.text.files import replacing
+from lazyllm_runtime.rag.documents import DOCUMENT_END, Documents, Layout
 from lazyllm_runtime.text.prompts import PromptEncoder
+from lazyllm_runtime.writing import replacing
+
+logger = logging.getLogger("lazyllm_runtime")
 
 FORMAT_NAME = "lazyllm-trt document cache"
 FORMAT_VERSION = 1
@@ -30,42 +34,35 @@ _REMEDY = "make it again with cache_documents, or with lazyllm-answer --write-ca
 def write_cache(
     path: Path,
     manifest: Manifest,
+    encoder: PromptEncoder,
     preamble: str,
     texts: Sequence[str],
     documents: Documents,
 ) -> None:
-    """One document is in memory at a time; safetensors' own writer needs them all."""
+    """One document is in memory at a time."""
     _require_replaceable(path)
     indices = {_text_digest(text): index for index, text in enumerate(texts)}
     lengths = {"opening": len(documents.layout.opening)} | {name: documents.lengths[i] for name, i in indices.items()}
     dtype = _stored_dtype(manifest)
-    shapes = {name: (_prefix_shape(manifest, length), dtype) for name, length in lengths.items()}
-    shapes["records"] = (len(lengths), 2), np.dtype(np.float64)
+    shapes = {name: (_prefix_shape(manifest, length), dtype.name) for name, length in lengths.items()}
+    shapes["records"] = (len(lengths), 2), "float64"
     layout = {"opening": documents.layout.opening, "extent": documents.layout.extent, "order": list(lengths)}
-    header: dict[str, Any] = {
-        "__metadata__": {
-            "format": FORMAT_NAME,
-            "format_version": str(FORMAT_VERSION),
-            "source": manifest.source,
-            "model": _model_digest(manifest),
-            "preamble": preamble,
-            "layout": (layout_text := json.dumps(layout)),
-            "layout_crc32": str(zlib.crc32(layout_text.encode())),
-        }
+    metadata = {
+        "format": FORMAT_NAME,
+        "format_version": str(FORMAT_VERSION),
+        "source": manifest.source,
+        "model": _model_digest(manifest, encoder),
+        "preamble": preamble,
+        "layout": (layout_text := json.dumps(layout)),
+        "layout_crc32": str(zlib.crc32(layout_text.encode())),
     }
-    end = 0
-    for name, (shape, kind) in shapes.items():
-        start, end = end, end + math.prod(shape) * kind.itemsize
-        header[name] = {"dtype": f"F{8 * kind.itemsize}", "shape": shape, "data_offsets": (start, end)}
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
 
     def compute(name: str) -> tuple[NDArray[Any], float]:
         prefix, score = documents.document(indices[name], True) if name in indices else (documents.opening(), 0)
         return prefix.keys_and_values, score
 
     with replacing(path) as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(lay_out(shapes, metadata)[0])
         records = []
         for caches, score in map(compute, lengths):
             file.write(caches.data)
@@ -90,14 +87,15 @@ class StoredDocuments:
             path.open("rb").close()  # safetensors names the wrong cause for a folder.
             self._file = safe_open(path, "numpy")
             stored = self._file.metadata() or {}
-            self._check_origin(stored, preamble)
+            self._check_origin(stored, encoder, preamble)
             if int(stored["layout_crc32"]) != zlib.crc32(stored["layout"].encode()):
                 raise ValueError("its layout does not match its checksum")
             layout = json.loads(stored["layout"])
             self.layout = Layout([int(token) for token in layout["opening"]], float(layout["extent"]))
             if not 0 < self.layout.extent < math.inf:
                 raise ValueError(f"its extent is {self.layout.extent}")
-            if opening != self.layout.opening and not encoder.writes_the_date:
+            other_reading = encoder.spells_control_token(preamble)
+            if opening != self.layout.opening and not (encoder.writes_the_date or other_reading):
                 raise LazyLLMError(f"the document cache {path} was made with another chat template; {_REMEDY}")
             self._records = dict(zip(layout["order"], self._file.get_tensor("records").tolist(), strict=True))
             self._names = [_text_digest(text) for text in texts]
@@ -108,6 +106,11 @@ class StoredDocuments:
                         f"{reprlib.repr(texts[index])}; {_REMEDY}"
                     )
             self.lengths = [self._file.get_slice(name).get_shape()[3] for name in self._names]
+        spelling = (pair for pair in zip(texts, self.lengths, strict=True) if encoder.spells_control_token(pair[0]))
+        if (other_reading and opening != self.layout.opening) or any(
+            len(encoder.piece(text + DOCUMENT_END)) != length for text, length in spelling
+        ):
+            logger.warning("%s reads special tokens in its text otherwise than this LLM does; %s", path, _REMEDY)
 
     def opening(self) -> CachedPrefix:
         return self._read("opening", len(self.layout.opening))[0]
@@ -123,7 +126,7 @@ class StoredDocuments:
                 raise ValueError("a tensor does not match its shape or checksum")
         return CachedPrefix(caches), score
 
-    def _check_origin(self, stored: dict[str, str], preamble: str) -> None:
+    def _check_origin(self, stored: dict[str, str], encoder: PromptEncoder, preamble: str) -> None:
         name = f"the document cache {self._path}"
         if stored.get("format") != FORMAT_NAME:
             raise LazyLLMError(f"{self._path} is not a {FORMAT_NAME}")
@@ -132,10 +135,10 @@ class StoredDocuments:
                 f"{name} has format_version {version}, and this release reads {FORMAT_VERSION}; "
                 f"upgrade lazyllm-trt, or {_REMEDY}"
             )
-        if stored["model"] != _model_digest(self._manifest):
+        if stored["model"] != _model_digest(self._manifest, encoder):
             raise LazyLLMError(
                 f"{name} was made by another model ({reprlib.repr(stored['source'])}), or by this one with other "
-                f"weights, precision or tokenizer; {_REMEDY}"
+                f"weights, precision or tokenizer.json; {_REMEDY}"
             )
         if stored["preamble"] != preamble:
             raise LazyLLMError(
@@ -164,10 +167,11 @@ def _require_replaceable(path: Path) -> None:
             raise LazyLLMError(f"{path} is not a {FORMAT_NAME} and will not be replaced; move it, or name another file")
 
 
-def _model_digest(manifest: Manifest) -> str:
+def _model_digest(manifest: Manifest, encoder: PromptEncoder) -> str:
     """Of what decides keys and values. Calibrating or moving a bundle leaves it the same."""
     roles = sorted(role for role in manifest.files if role.endswith((".safetensors", "config.json", "tokenizer.json")))
-    files = [(role, manifest.files[role].size, manifest.files[role].crc32) for role in roles]
+    found = manifest.files | {"tokenizer.json": encoder.tokenizer_file}  # That one may have been edited.
+    files = [(role, file.size, file.crc32) for role in roles if (file := found[role])]
     return _text_digest(json.dumps([manifest.dtype, files]))
 
 

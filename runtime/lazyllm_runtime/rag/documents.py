@@ -17,6 +17,7 @@ from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.rag.extension import Extender
 from lazyllm_runtime.text.prompts import PromptEncoder
 
+DOCUMENT_END = "\n\n"
 MAX_DOCUMENTS = 100_000
 MAX_CHARACTERS = 2**26
 
@@ -78,7 +79,7 @@ class FreshDocuments:
         self._extender = extender
         self._token_ids = []
         for index, text in enumerate(texts):
-            self._token_ids.append(np.array(encoder.piece(text + "\n\n", f"document {index}")))
+            self._token_ids.append(np.array(encoder.piece(text + DOCUMENT_END, f"document {index}")))
             require_room(f"document {index}", len(self._token_ids[-1]), len(opening), extender.shape.max_context)
         self.lengths = [len(each) for each in self._token_ids]
         # An exact sum, so that the documents' order cannot change it.

@@ -60,7 +60,7 @@ class Superposition:
         self._extender, self._documents, self._texts = extender, documents, texts
         self._top_k, self._saliency = top_k, saliency
         self._question = encoder.piece(f"{_LABEL} {question}", "the question")
-        self._label_tokens, self._closing = len(encoder.piece(_LABEL)), encoder.piece(closing + _REPLY_START)
+        self._label_tokens, self._closing = len(encoder.piece(_LABEL)), encoder.template_piece(closing + _REPLY_START)
         self._matches = match_scores(question, texts) if saliency == MATCH else [0.0] * len(texts)
         opening, context = len(documents.layout.opening), extender.shape.max_context
         beside = opening + len(self._question) + len(self._closing)

@@ -12,6 +12,8 @@ from tokenizers.decoders import DecodeStream
 from lazyllm_runtime.errors import LazyLLMError
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_PROMPT_ENDING = 32
+_STAND_INS = 2048
 
 
 def token_texts(tokenizer: Tokenizer | None, token_ids: Sequence[int]) -> list[str]:
@@ -37,37 +39,63 @@ class TextStream:
             raise LazyLLMError(f"stop must be a non-empty string or a list of them, not {reprlib.repr(stop)}")
         if stop and tokenizer is None:
             raise LazyLLMError("stop strings need a tokenizer, and this bundle's checkpoint had none")
-        self._tokenizer = tokenizer
-        self._stop = tuple(stop)
-        self._decoder = DecodeStream(skip_special_tokens=True)
-        self._token_ids: list[int] = []
-        self._waiting: list[int] = []
-        self._held = ""
-        self.text = ""
+        self._tokenizer, self._stop = tokenizer, list(stop)
+        self.watched: dict[int, str] = {}
+        """The special tokens that a stop string spells. Each has a stand-in, a surrogate, which no text holds."""
+        for token_id, token in tokenizer.get_added_tokens_decoder().items() if tokenizer and stop else ():
+            if token.special and any(token.content in each for each in stop) and len(self.watched) < _STAND_INS:
+                mark = self.watched[token_id] = chr(0xD800 + len(self.watched))
+                self._stop[len(stop) :] = [each.replace(token.content, mark) for each in self._stop[-len(stop) :]]
+        self._held = self.text = ""
         self.stopped = False
+        self._restart(after_text=False)
+
+    def continue_from(self, prompt_ids: Sequence[int]) -> None:
+        """Before any `push`. Some decoders drop the space that opens a text, and after a prompt it must stay."""
+        if self._tokenizer:
+            self._restart(after_text=bool(self._tokenizer.decode(prompt_ids[-_PROMPT_ENDING:])))
 
     def push(self, token_id: int) -> None:
         if self._tokenizer is None:
             return
-        self._token_ids.append(token_id)
-        self._waiting.append(token_id)
-        if self._may_continue_bytes(self._tokenizer, token_id):
-            # One bad byte later turns the whole run of byte tokens into U+FFFD, so none of it is shown yet.
-            if self._stop:
-                self._stop_within(self._tokenizer.decode(self._token_ids)[len(self.text) :])
-            return
-        self._held += self._decoder.step(self._tokenizer, self._waiting) or ""
-        self._waiting = []
+        if token_id in self.watched:
+            self._held += self._undecoded(self._tokenizer) + self.watched[token_id]
+            self._restart(after_text=bool(self._tokenizer.decode(self._token_ids)))
+        else:
+            self._token_ids.append(token_id)
+            self._waiting.append(token_id)
+            if self._may_continue_bytes(self._tokenizer, token_id):
+                # One bad byte later turns the whole run of byte tokens into U+FFFD, so none of it is shown yet.
+                if self._stop:
+                    self._stop_within(self._held + self._undecoded(self._tokenizer))
+                return
+            piece = self._decoder.step(self._tokenizer, self._waiting) or ""
+            self._held, self._decoded, self._waiting = self._held + piece, self._decoded + len(piece), []
         if not self._stop_within(self._held):
             safe = self._start_of_possible_stop()
-            self.text += self._held[:safe]
+            self._show(self._held[:safe])
             self._held = self._held[safe:]
 
     def finish(self) -> None:
         if self._tokenizer is not None and not self.stopped:
-            rest = self._tokenizer.decode(self._token_ids)[len(self.text) :]
+            rest = self._held + self._undecoded(self._tokenizer)
             if not self._stop_within(rest):
-                self.text += rest
+                self._show(rest)
+
+    def _restart(self, after_text: bool) -> None:
+        """Any word will do for the text before, and the real one might end within a character."""
+        self._decoder, self._decoded = DecodeStream(skip_special_tokens=True), 0
+        self._token_ids: list[int] = []
+        self._waiting: list[int] = []
+        if self._tokenizer and after_text:
+            self._token_ids = self._tokenizer.encode("a", add_special_tokens=False).ids
+            self._decoded = len(self._decoder.step(self._tokenizer, self._token_ids) or "")
+
+    def _undecoded(self, tokenizer: Tokenizer) -> str:
+        return str(tokenizer.decode(self._token_ids)[self._decoded :])
+
+    def _show(self, text: str) -> None:
+        self.text += text.translate(dict.fromkeys(map(ord, self.watched.values())))
 
     @staticmethod
     def _may_continue_bytes(tokenizer: Tokenizer, token_id: int) -> bool:
@@ -75,7 +103,7 @@ class TextStream:
 
     def _stop_within(self, unshown: str) -> bool:
         if starts := [start for stop in self._stop if (start := unshown.find(stop)) >= 0]:
-            self.text += unshown[: min(starts)]
+            self._show(unshown[: min(starts)])
             self.stopped = True
         return self.stopped
 

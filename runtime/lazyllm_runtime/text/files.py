@@ -1,20 +1,21 @@
-"""Read the text and JSON files that users write, and replace ours whole."""
+"""Read the text and JSON files that users write."""
 
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
-from typing import Any, BinaryIO
-from uuid import uuid4
+from typing import Any
 
 from lazyllm_runtime.errors import LazyLLMError
 
 MAX_JSON_CHARACTERS = 2**20
 MAX_LINE_CHARACTERS = 2**24
 MAX_NESTING = 100
+MAX_JSON_PARTS = 2**22
+"""Parsed, each can take a hundred bytes."""
+_JSON_PART = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 
 
 def read_text(source: Path | int, name: str, max_characters: int) -> str:
@@ -57,28 +58,6 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
         raise LazyLLMError(f"cannot read {path}: {error.strerror}") from None
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """`path` gets the whole of what is written, or stays as it was."""
-    partial = path.parent / f".lazyllm-{uuid4().hex}.partial"
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise LazyLLMError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def replace_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode())
-
-
 def parse_json(text: str, name: str, is_line: bool = False) -> Any:
     def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -88,6 +67,8 @@ def parse_json(text: str, name: str, is_line: bool = False) -> Any:
             fields[key] = value
         return fields
 
+    if len(text) > MAX_JSON_PARTS and next(islice(_JSON_PART.finditer(text), MAX_JSON_PARTS, None), None):
+        raise LazyLLMError(f"{name} is over the limit of {MAX_JSON_PARTS} strings, commas and opening brackets")
     try:
         content = json.loads(text, object_pairs_hook=refuse_repeats)
         _check_nesting(content)

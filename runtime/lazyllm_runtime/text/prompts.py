@@ -1,7 +1,9 @@
 """Turn a prompt into token ids that fit the model, or say why it does not."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 from uuid import uuid4
@@ -11,11 +13,18 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.folder import describe_file
+from lazyllm_runtime.bundle.manifest import StoredFile
 from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
 from lazyllm_runtime.text.chat import Messages, render_chat
+from lazyllm_runtime.text.control_tokens import ControlTokens
 from lazyllm_runtime.text.files import MAX_JSON_CHARACTERS, read_text
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Messages
+
+_MOST_BYTES_AT_ONCE, _PART_CHARACTERS = 2**20, 2**15
+_TOKENS_A_SEAM = 32
+"""The most that cutting a text in two can add."""
 
 
 def max_prompt_characters(max_context: int) -> int:
@@ -24,10 +33,14 @@ def max_prompt_characters(max_context: int) -> int:
 
 
 class PromptEncoder:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, special_tokens_in_messages: bool = False) -> None:
         self._shape = bundle.manifest.shape
         self._special_tokens = bundle.manifest.special_tokens
-        self.tokenizer = _load_tokenizer(bundle) if "tokenizer.json" in bundle.manifest.files else None
+        self._listed_end_ids, self._trusts_messages = bundle.manifest.end_token_ids, special_tokens_in_messages
+        self.tokenizer: Tokenizer | None = None
+        self.tokenizer_file: StoredFile | None = None
+        if "tokenizer.json" in bundle.manifest.files:
+            self.tokenizer, self.tokenizer_file = _load_tokenizer(bundle), describe_file(bundle.path("tokenizer.json"))
         self._chat_template = None
         if "chat_template.jinja" in bundle.manifest.files:
             path = bundle.path("chat_template.jinja")
@@ -36,6 +49,22 @@ class PromptEncoder:
     @property
     def has_chat_template(self) -> bool:
         return bool(self._chat_template)
+
+    @cached_property
+    def end_token_ids(self) -> list[int]:
+        """Configs often list another token than the one that the tokenizer or the chat template ends a turn with."""
+        if self._controls is None:
+            return self._listed_end_ids
+        after_reply = self._controls.pattern.match(self._between_turns[-1].lstrip())
+        spellings = [
+            after_reply and after_reply[0],
+            self._special_tokens.get("eos_token") if self._listed_end_ids else "",
+        ]
+        found = (self._controls.ids[each] for each in spellings if each in self._controls.ids)
+        return list(dict.fromkeys([*self._listed_end_ids, *found]))
+
+    def spells_control_token(self, value: object) -> bool:
+        return self._controls is not None and self._controls.are_spelt_in(value)
 
     def encode(self, prompt: Prompt, reply_start: str = "") -> list[int]:
         """`reply_start` follows a text prompt, or opens the model's turn in a chat."""
@@ -52,7 +81,7 @@ class PromptEncoder:
                 items + reply_start, add_special_tokens=not (start_token and items.startswith(start_token))
             )
         elif isinstance(items[0], Mapping):
-            items = self._tokenize(self.render(items) + reply_start, add_special_tokens=False)
+            items = self._tokenize_framed(items, lambda messages: self.render(messages) + reply_start)
         return self._checked(items)
 
     def render(self, messages: Messages) -> str:
@@ -69,16 +98,56 @@ class PromptEncoder:
         """The tokens that open a prompt with `preamble`, and the text that closes it: a user's turn, if it can."""
         text, name = preamble + "\n\n", "the preamble"
         if not self._chat_template:
-            return self._checked(self._tokenize(text, add_special_tokens=True, name=name), name), "\n"
+            whole, bare = (self._tokenize(text, added, name) for added in (True, False))
+            start = next((whole[:at] for at in range(len(whole)) if whole[at:][: len(bare)] == bare), [])
+            return self._checked(
+                start + self.piece(text, name) if self.spells_control_token(text) else whole, name
+            ), "\n"
         mark = uuid4().hex
-        opening, _, closing = self.render([{"role": "user", "content": text + mark}]).partition(mark)
-        return self.piece(opening, name), closing
+
+        def halves(text: str) -> tuple[str, ...]:
+            return self.render([{"role": "user", "content": text + mark}]).partition(mark)[::2]
+
+        return self._checked(self._tokenize_framed(text, lambda text: halves(text)[0], name), name), halves(text)[1]
 
     def piece(self, text: str, name: str = "the prompt") -> list[int]:
-        """From the middle of a prompt. Errors call it `name`."""
-        return self._checked(self._tokenize(text, add_special_tokens=False, name=name), name)
+        """A user's text, from the middle of a prompt. Errors call it `name`."""
+        return self._checked(self._tokenize_framed(text, str, name), name)
+
+    def template_piece(self, text: str) -> list[int]:
+        return self._checked(self._tokenize(text, add_special_tokens=False))
+
+    @cached_property
+    def _between_turns(self) -> list[str]:
+        """What the template writes before a user's text, between that and the reply, and after the reply."""
+        mark = uuid4().hex
+        with suppress(LazyLLMError):
+            pieces = self.render([{"role": role, "content": mark} for role in ("user", "assistant", "user")]).split(
+                mark
+            )
+            if len(pieces) == 4:
+                return pieces[:3]
+        return [""]
+
+    @cached_property
+    def _controls(self) -> ControlTokens | None:
+        return self.tokenizer and ControlTokens(self.tokenizer, "\n".join(self._between_turns))
+
+    def _tokenize_framed(self, content: Any, frame: Callable[[Any], str], name: str = "the prompt") -> list[int]:
+        """Only what `frame` puts around the content may hold control tokens."""
+        text = frame(content)
+        self._require_tokenisable(text, name)
+        if self._trusts_messages or self._controls is None or not self._controls.are_spelt_in(content):
+            return self._tokenize(text, add_special_tokens=False, name=name)
+        self._require_room_if_long(text, name)
+        return self._controls.encode(frame(self._controls.hide(content)))
 
     def _tokenize(self, text: str, add_special_tokens: bool, name: str = "the prompt") -> list[int]:
+        tokenizer = self._require_tokenisable(text, name)
+        self._require_room_if_long(text, name)
+        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def _require_tokenisable(self, text: str, name: str) -> Tokenizer:
         if self.tokenizer is None:
             raise LazyLLMError("this bundle has no tokenizer, so it takes only token ids, from Python")
         if len(text) > (limit := max_prompt_characters(self._shape.max_context)):
@@ -90,7 +159,17 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise LazyLLMError(f"{name} is not valid Unicode at character {error.start}") from None
-        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return self.tokenizer
+
+    def _require_room_if_long(self, text: str, name: str) -> None:
+        """Tokenising takes some hundred bytes a token, so a long text is first counted in parts."""
+        if self.tokenizer is None or len(text.encode()) <= _MOST_BYTES_AT_ONCE:
+            return
+        least, context = 0, self._shape.max_context
+        for start in range(0, len(text), _PART_CHARACTERS):
+            least += len(self.tokenizer.encode(text[start : start + _PART_CHARACTERS])) - _TOKENS_A_SEAM
+            if least > context:
+                raise PromptTooLongError(f"{name} has over {least} tokens, but this bundle's context holds {context}")
 
     def _checked(self, token_ids: Sequence[Any], name: str = "the prompt") -> list[int]:
         if not token_ids:

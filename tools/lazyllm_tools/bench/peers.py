@@ -73,7 +73,10 @@ class Peers:
     def _checkpoint(self) -> Path:
         with needing_extra("export"):
             from lazyllm_tools.source_model import source_checkpoint
-        return source_checkpoint(self._manifest, self._model).folder
+        checkpoint = source_checkpoint(self._manifest, self._model)
+        if checkpoint.adapter:
+            raise LazyLLMError(f"{checkpoint.name} has an adapter, which the peers would lack; give a merged --model")
+        return checkpoint.folder
 
     def _transformers(self) -> Engine:
         if self._manifest.quantisation:

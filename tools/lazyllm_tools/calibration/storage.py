@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from contextlib import suppress
+from dataclasses import asdict, fields, replace
 
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.manifest import MANIFEST_NAME, StoredPolicy
+from lazyllm_runtime.bundle.manifest import MANIFEST_NAME, Manifest, StoredPolicy
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.pruning.policy import policy_to_json
-from lazyllm_runtime.text.files import replace_text
-from lazyllm_tools.calibration.search import Fit
+from lazyllm_runtime.pruning.policy_names import named_policy
+from lazyllm_runtime.writing import locked, replace_text
+from lazyllm_tools.calibration.search import Fit, Measured
 
 
 def require_writable(bundle: Bundle) -> None:
@@ -18,9 +20,6 @@ def require_writable(bundle: Bundle) -> None:
 
 
 def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str) -> None:
-    current = Bundle(bundle.folder).manifest  # Another calibration may have stored a policy meanwhile.
-    if current.files != bundle.manifest.files:
-        raise LazyLLMError(f"the bundle in {bundle.folder} was replaced during calibration; run it again")
     stored = {
         name: StoredPolicy(
             policy_to_json(fit.policy),
@@ -33,4 +32,17 @@ def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str) -> None:
         )
         for name, fit in fits.items()
     }
-    replace_text(bundle.folder / MANIFEST_NAME, replace(current, policies=current.policies | stored).to_json())
+    with locked(bundle.folder):
+        current = Bundle(bundle.folder).manifest  # Another calibration may have stored a policy meanwhile.
+        if current.files != bundle.manifest.files:
+            raise LazyLLMError(f"the bundle in {bundle.folder} was replaced during calibration; run it again")
+        replace_text(bundle.folder / MANIFEST_NAME, replace(current, policies=current.policies | stored).to_json())
+
+
+def stored_fit(name: str, manifest: Manifest) -> Fit:
+    """Earlier releases recorded other fields, and those are left out."""
+    measured, rows = manifest.policies[name].measured, []
+    with suppress(TypeError, AttributeError):
+        names = [each.name for each in fields(Measured)]
+        rows = [Measured(**{key: row[key] for key in names if key in row}) for row in measured.get("held_out", [])]
+    return Fit(named_policy(name, manifest), rows, str(measured.get("note", "")), measured.get("warnings") or [])

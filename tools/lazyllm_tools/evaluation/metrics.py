@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
@@ -9,6 +10,7 @@ from difflib import SequenceMatcher
 Metric = Callable[[str, str, Sequence[str]], float]
 """Takes the output, the answer and the record's classes."""
 
+_INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]")
 _HAN = "\u3400-\u9fff"
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}\u3001-\u303f\uff01-\uff0f\uff1a-\uff20]")
 
@@ -53,17 +55,34 @@ def code_similarity(output: str, answer: str, classes: Sequence[str] = ()) -> fl
     return round(SequenceMatcher(None, next(code, ""), answer).ratio(), 2)
 
 
+def _on_clean_text(metric: Metric) -> Metric:
+    def scored(output: str, answer: str, classes: Sequence[str] = ()) -> float:
+        wanted = _clean(answer) if metric is code_similarity else _clean(answer).strip()  # Indentation is code.
+        return metric(_clean(output), wanted or answer, [_clean(name).strip() or name for name in classes])
+
+    return scored
+
+
 METRICS: dict[str, Metric] = {
-    "answer_recall": answer_recall,
-    "classification": classification,
-    "code_sim": code_similarity,
-    "contains": contains,
-    "count": number_share,
-    "first_line": first_line,
-    "qa_f1": qa_f1,
-    "retrieval": number_share,
-    "rouge_l": rouge_l,
+    name: _on_clean_text(metric)
+    for name, metric in {
+        "answer_recall": answer_recall,
+        "classification": classification,
+        "code_sim": code_similarity,
+        "contains": contains,
+        "count": number_share,
+        "first_line": first_line,
+        "qa_f1": qa_f1,
+        "retrieval": number_share,
+        "rouge_l": rouge_l,
+    }.items()
 }
+
+
+def _clean(text: str) -> str:
+    """Without differences that nobody can see: how an accent is encoded, the kind of space, and the ends of lines."""
+    lines = unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).splitlines()
+    return "\n".join(re.sub(r"[^\S\t]", " ", line).rstrip() for line in lines)
 
 
 def opening_line(output: str) -> str:

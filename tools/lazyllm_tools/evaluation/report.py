@@ -9,7 +9,7 @@ from typing import Any
 from lazyllm_runtime.pruning.plan import PASSAGES_ROUTE
 from lazyllm_runtime.pruning.policy import policy_to_json
 from lazyllm_runtime.pruning.policy_names import DENSE
-from lazyllm_runtime.text.files import replace_text
+from lazyllm_runtime.writing import replace_text
 from lazyllm_tools.command_line import require_report_path, shortened
 from lazyllm_tools.evaluation.contenders import Contender
 from lazyllm_tools.evaluation.journal import Outcomes

@@ -51,6 +51,7 @@ class OnnxRuntimeCudaBackend(StoredGraphsBackend):
         _register_shared_arena(index)
         settings = {"device_id": str(index), "user_compute_stream": str(self.memory.stream_handle)}
         session = open_session(self._bundle, name, 1, (_PROVIDER, settings))
+        self._bundle.require_all_unchanged()  # Some graphs open on first use.
         if _PROVIDER not in session.get_providers():
             raise LazyLLMError(
                 "ONNX Runtime could not start its CUDA provider and would run on the CPU; install the CUDA and cuDNN "

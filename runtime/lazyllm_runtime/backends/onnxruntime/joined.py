@@ -18,7 +18,7 @@ from lazyllm_runtime.backends.onnxruntime.sessions import (
     CPU_PROVIDER,
     BoundSession,
     open_model,
-    open_session,
+    open_on_cpu,
     prepare_cpu,
     read_graph,
     release_free_heap,
@@ -84,7 +84,7 @@ class JoinedBackend(Backend):
 
     def _open(self, name: str) -> Graph:
         threads = self._threads if name.startswith("queries_") else 1  # The other graphs are small.
-        return BoundSession(open_session(self._bundle, name, threads, CPU_PROVIDER), name)
+        return open_on_cpu(self._bundle, name, threads)
 
     def _forward(self, layers: range, batch: ForwardBatch) -> Array:
         return self._run_gates(2 * layers.start - 1, 2 * layers[-1], layers, batch)

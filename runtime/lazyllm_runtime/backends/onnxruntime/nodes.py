@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 _CAPACITY_AXES = {"key_cache": 2, "value_cache": 2, "aux": 0}
 
@@ -79,3 +79,9 @@ def add_prefix(graph: GraphProto, prefix: str, kept: Collection[str]) -> None:
 
 def branches(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def external_span(tensor: TensorProto) -> range:
+    """In its file."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return range(int(entries["offset"]), int(entries["offset"]) + int(entries["length"]))

@@ -4,6 +4,8 @@ from itertools import pairwise
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
+from lazyllm_runtime.backends.onnxruntime.nodes import external_span
+
 
 def pack_matmuls(graph: GraphProto) -> None:
     """Where their weights lie one after another in the file, as the exporter writes them, so that none is copied."""
@@ -14,7 +16,9 @@ def pack_matmuls(graph: GraphProto) -> None:
             by_input.setdefault(node.input[0], []).append(node)
     for group in by_input.values():
         parts = [[weights[name] for name in names] for names in zip(*(node.input[1:] for node in group), strict=True)]
-        if len(group) > 1 and all(_span(one).stop == _span(two).start for part in parts for one, two in pairwise(part)):
+        if len(group) > 1 and all(
+            external_span(one).stop == external_span(two).start for part in parts for one, two in pairwise(part)
+        ):
             _pack(graph, group, parts)
 
 
@@ -24,7 +28,7 @@ def _pack(graph: GraphProto, group: list[NodeProto], parts: list[list[TensorProt
     outputs, widths = [node.output[0] for node in group], [tensor.dims[0] for tensor in parts[0]]
     for part in parts:
         (length,) = (entry for entry in part[0].external_data if entry.key == "length")
-        length.value = str(sum(len(_span(tensor)) for tensor in part))
+        length.value = str(sum(len(external_span(tensor)) for tensor in part))
         part[0].dims[0] = sum(widths)
     (width,) = (attribute for attribute in first.attribute if attribute.name == "N")
     width.i = sum(widths)
@@ -34,8 +38,3 @@ def _pack(graph: GraphProto, group: list[NodeProto], parts: list[list[TensorProt
     place = list(graph.node).index(first) + 1
     graph.node.insert(place, helper.make_node("Split", [packed, f"{packed}/widths"], outputs, axis=-1))
     graph.initializer.append(helper.make_tensor(f"{packed}/widths", TensorProto.INT64, [len(widths)], widths))
-
-
-def _span(tensor: TensorProto) -> range:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    return range(int(entries["offset"]), int(entries["offset"]) + int(entries["length"]))

@@ -12,8 +12,10 @@ import onnx
 import onnxruntime as ort
 from google.protobuf.message import DecodeError
 
+from lazyllm_runtime.backends.base import Graph
 from lazyllm_runtime.backends.memory import Array
 from lazyllm_runtime.backends.onnxruntime.nodes import allow_any_capacity, queries_graph
+from lazyllm_runtime.backends.onnxruntime.private_weights import EmbeddingTable, unpacked_weights
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import weights_role
 from lazyllm_runtime.errors import LazyLLMError
@@ -68,6 +70,19 @@ def open_session(bundle: Bundle, name: str, threads: int | None, provider: Any) 
     return open_model(bundle, read_graph(bundle, name), name, threads, provider)
 
 
+def open_on_cpu(bundle: Bundle, name: str, threads: int | None) -> Graph:
+    """It may be long after the bundle was loaded."""
+    roles = [name.replace("queries", "layer") + ".onnx", weights_role(name.replace("queries", "layer"))]
+    for role in roles:
+        bundle.require_unchanged(role)
+    model = read_graph(bundle, name)
+    table = EmbeddingTable.taken_from(bundle, model.graph) if name == "embedding" else None
+    graph = BoundSession(open_model(bundle, model, name, threads, CPU_PROVIDER), name)
+    for role in roles:
+        bundle.require_unchanged(role)
+    return table.feeding(graph) if table else graph
+
+
 def read_graph(bundle: Bundle, name: str) -> onnx.ModelProto:
     """Its weights come from the file that the manifest names, whatever the graph says."""
     if name.startswith("queries_"):
@@ -102,9 +117,10 @@ def open_model(
     if trace_prefix:
         options.enable_profiling, options.profile_file_prefix = True, str(trace_prefix)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(bundle.weights_folder))
-    if name.startswith("queries_"):  # Repacking would make a second copy of a weight that its layer holds.
-        options.add_session_config_entry("session.disable_prepacking", "1")
     try:
+        if provider == CPU_PROVIDER:
+            weights = unpacked_weights(bundle, model.graph)  # The session copies them.
+            options.add_external_initializers(list(weights), list(weights.values()))
         return ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         _raise_if_out_of_memory(error)

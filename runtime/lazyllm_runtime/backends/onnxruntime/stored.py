@@ -2,7 +2,7 @@
 
 from lazyllm_runtime.backends.base import Graph, Tuning
 from lazyllm_runtime.backends.memory import Memory
-from lazyllm_runtime.backends.onnxruntime.sessions import CPU_PROVIDER, BoundSession, open_session, prepare_cpu
+from lazyllm_runtime.backends.onnxruntime.sessions import open_on_cpu, prepare_cpu
 from lazyllm_runtime.backends.stepwise import StoredGraphsBackend
 from lazyllm_runtime.bundle import Bundle
 
@@ -14,4 +14,4 @@ class OnnxRuntimeBackend(StoredGraphsBackend):
         super().__init__(bundle.manifest, Memory(), Tuning())
 
     def _open(self, name: str) -> Graph:
-        return BoundSession(open_session(self._bundle, name, self._threads, CPU_PROVIDER), name)
+        return open_on_cpu(self._bundle, name, self._threads)

@@ -70,7 +70,9 @@ class TensorRtBackend(StoredGraphsBackend):
         return _Engine(name, engine, contexts, self._trt, self.memory, self._log, self._lent).run
 
     def _deserialize(self, bundle: Bundle, role: str) -> Any:
-        engine = self._runtime.deserialize_cuda_engine(bundle.path(role).read_bytes())
+        plan = bundle.path(role).read_bytes()
+        bundle.require_unchanged(role)
+        engine = self._runtime.deserialize_cuda_engine(plan)
         self._log.require(engine is not None, f"load {role}")
         return engine
 

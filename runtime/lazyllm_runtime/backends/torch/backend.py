@@ -143,7 +143,8 @@ def _attention(
 
 def _load(bundle: Bundle, dtype: torch.dtype, device: torch.device) -> Skeleton:
     skeleton = Skeleton(stored_config(bundle), dtype)
-    stored = {name: nn.Parameter(tensor.to(device), requires_grad=False) for name, tensor in stored_weights(bundle)}
+    # Copies, because safetensors maps its files, and those may be overwritten.
+    stored = {name: nn.Parameter(tensor.to(device, copy=True), False) for name, tensor in stored_weights(bundle)}
     for name, stored_name in stored_names(skeleton.model, stored).items():
         if stored_name not in stored or stored[stored_name].shape != skeleton.model.get_parameter(name).shape:
             raise bundle.damaged(f"config.json does not match the stored {name}")

@@ -1,0 +1,133 @@
+"""LoRA adapters, written and applied by PEFT itself."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from peft import IA3Config, LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+
+from lazyllm_export import checkpoint as checkpoint_module
+from lazyllm_export import export
+from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.backends.torch.weightless_model import stored_names, weightless_model
+from lazyllm_tools.diff import Diff
+from tests.checkpoints import VOCAB, edit_json, last_logits, load_model, make_checkpoint, random_prompt
+from tests.hub import cached_hub
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+PROMPT = random_prompt(20)
+ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
+
+
+def make_adapter(base, folder, config, added_tokens=0):
+    """Returns the fine-tuned model's logits."""
+    model = load_model(base)
+    if added_tokens:
+        model.resize_token_embeddings(VOCAB + added_tokens, mean_resizing=False)
+    model = get_peft_model(model, config).eval()
+    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder, save_embedding_layers=bool(added_tokens))
+    with torch.no_grad():
+        return last_logits(model, PROMPT)
+
+
+def merged_logits(folder):
+    """From the tensors as the exporter reads them, without the time that tracing takes."""
+    checkpoint = Checkpoint(str(folder))
+    checkpoint.open_weights()
+    model = weightless_model(checkpoint.config, torch.float32, "eager")
+    weights = {
+        name: torch.cat([*checkpoint.read_blocks(stored)]).float()
+        for name, stored in stored_names(model, checkpoint.tensors).items()
+    }
+    with torch.no_grad():
+        return torch.func.functional_call(model, weights, torch.tensor([PROMPT]), tie_weights=False).logits[0, -1]
+
+
+@pytest.fixture
+def base(tmp_path):
+    return make_checkpoint(tmp_path / "base", num_hidden_layers=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "lora", "added_tokens"),
+    [
+        ({"stored_dtype": torch.bfloat16}, {"target_modules": "all-linear", "r": 4, "lora_alpha": 9}, 0),
+        ({}, {**ATTENTION, "use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"1.*q_proj": 3}}, 0),
+        ({"attention_bias": True}, {**ATTENTION, "bias": "all", "modules_to_save": ["norm"]}, 0),
+        ({"tie_word_embeddings": True}, {"target_modules": ["lm_head"]}, 0),
+        ({"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"]}, 0),
+        ({"tie_word_embeddings": True}, {**ATTENTION, "modules_to_save": ["embed_tokens"]}, 0),
+        ({"tie_word_embeddings": True}, ATTENTION, 3),
+        ({"family": "gpt2"}, {"target_modules": ["c_attn", "c_proj"]}, 0),
+    ],
+    ids=["bfloat16", "patterns", "biases", "tied head", "tied embedding", "a trained copy", "new tokens", "transposed"],
+)
+def test_the_merged_tensors_are_the_fine_tuned_model(tmp_path, monkeypatch, settings, lora, added_tokens):
+    monkeypatch.setattr(checkpoint_module, "_BLOCK_ELEMENTS", 1000)
+    base = make_checkpoint(tmp_path / "base", num_hidden_layers=2, **settings)
+    expected = make_adapter(base, tmp_path / "adapter", LoraConfig(**lora), added_tokens)
+    assert np.abs(expected[:VOCAB] - last_logits(load_model(base), PROMPT)).max() > 0.05
+    np.testing.assert_allclose(merged_logits(tmp_path / "adapter"), expected, atol=1e-4)
+
+
+def test_an_adapter_beside_its_base_is_exported_and_diffed(base, tmp_path):
+    plain = shutil.copytree(base, tmp_path / "plain")
+    expected = make_adapter(plain, base, LoraConfig(target_modules=["q_proj", "down_proj", "lm_head"]))
+    export(base, tmp_path / "engines", target="onnxruntime", threads=1)
+    np.testing.assert_allclose(LLM(tmp_path / "engines").next_logits(PROMPT, "dense"), expected, atol=1e-3)
+    report = Diff(tmp_path / "engines", str(base), None, None).compare(None, "paper")
+    assert (report.reference, report.faults) == ("PEFT with base", [])
+    assert Diff(tmp_path / "engines", str(plain), None, None).compare(None, "dense").faults[0].stage == "layer_00"
+
+
+def test_an_adapter_on_the_hub_takes_its_weights_and_tokenizer_from_its_base(base, tmp_path, monkeypatch):
+    expected = make_adapter(base, tmp_path / "adapter", LoraConfig(**ATTENTION))
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path="someone/base")
+    (tmp_path / "adapter" / "chat_template.jinja").write_text("tuned")
+    cached_hub(monkeypatch, tmp_path / "hub", {"someone/base": base, "someone/tuned": tmp_path / "adapter"})
+    np.testing.assert_allclose(merged_logits("someone/tuned"), expected, atol=1e-4)
+    assert Checkpoint("someone/tuned").tokenizer().chat_template == "tuned"
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "message"),
+    [
+        (LoraConfig(**ATTENTION, use_dora=True), {}, "sets use_dora"),
+        (IA3Config(**ATTENTION, feedforward_modules=[]), {}, "kind IA3"),
+        (LoraConfig(**ATTENTION), {"init_lora_weights": "pissa"}, "sets init_lora_weights to 'pissa'"),
+        (LoraConfig(**ATTENTION), {"a_later_invention": 2}, "sets a_later_invention"),
+        (LoraConfig(**ATTENTION), {"r": 3}, "do not fit a rank of 3"),
+        (LoraConfig(**ATTENTION), {"base_model_name_or_path": None}, "base_model_name_or_path cannot be used"),
+    ],
+)
+def test_what_is_not_plain_lora_is_refused_by_name(base, tmp_path, config, changes, message):
+    make_adapter(base, tmp_path / "adapter", config)
+    edit_json(tmp_path / "adapter" / "adapter_config.json", **changes)
+    with pytest.raises(LazyLLMError, match=message):
+        merged_logits(tmp_path / "adapter")
+
+
+def test_no_part_of_an_adapter_is_dropped_in_silence(base, tmp_path, caplog):
+    make_adapter(base, base / "step-100", LoraConfig(**ATTENTION))
+    Checkpoint(str(base))
+    assert "base/step-100 is not merged" in caplog.text
+
+    shallow = make_checkpoint(tmp_path / "shallow", num_hidden_layers=1)
+    edit_json(base / "step-100" / "adapter_config.json", base_model_name_or_path=str(shallow))
+    with pytest.raises(LazyLLMError, match=r"changes model.layers.1.* which this model lacks"):
+        Checkpoint(str(base / "step-100"))
+
+    factors = load_file(base / "step-100" / "adapter_model.safetensors")
+    save_file(load_file(shallow / "model.safetensors") | factors, tmp_path / "both.safetensors")
+    (tmp_path / "both.safetensors").replace(shallow / "model.safetensors")
+    with pytest.raises(LazyLLMError, match="holds an adapter among its weights"):
+        merged_logits(shallow)
+
+    shutil.copy(base / "step-100" / "adapter_model.safetensors", base)
+    with pytest.raises(LazyLLMError, match=r"but no adapter_config\.json"):
+        Checkpoint(str(base))

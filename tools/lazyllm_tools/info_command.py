@@ -1,0 +1,90 @@
+"""lazyllm-info"""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Option
+
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.hub import find_bundle
+from lazyllm_runtime.bundle.manifest import Manifest
+from lazyllm_runtime.cache.kv_pool import MEGABYTE
+from lazyllm_runtime.cache.prefix_cache import bytes_a_token
+from lazyllm_runtime.pruning.policy_names import UNCALIBRATED
+from lazyllm_tools.calibration.report import print_fits
+from lazyllm_tools.calibration.storage import stored_fit
+from lazyllm_tools.command_line import BundleOrHubArgument, print_table, run_command
+
+
+def describe_bundle(
+    folder: BundleOrHubArgument,
+    as_json: Annotated[bool, Option("--json", help="Print it as JSON, with each policy in full.")] = False,
+) -> None:
+    """Say what a bundle holds, from its manifest alone."""
+    manifest = Bundle(find_bundle(folder, manifest_only=True)).manifest
+    facts, shape = _facts(manifest), manifest.shape
+    if as_json:
+        print(json.dumps(facts, indent=1))
+        return
+    memory, engines = facts["memory_bytes"], manifest.engines
+    built_by = f", built by {engines.package} {engines.version} for {engines.gpu or 'any RTX GPU'}" if engines else ""
+    weights, a_token = _megabytes(memory["weights"]), memory["kv_cache_a_token"]
+    kept = manifest.quantisation.kept if manifest.quantisation else []
+    print_table(
+        [
+            ["Source", manifest.source + (f" at {manifest.revision}" if manifest.revision else "")],
+            ["Written by", f"lazyllm-trt {manifest.release or '0.1.0'}, in format {manifest.format_version}"],
+            ["Target", manifest.target + built_by],
+            ["Precision", manifest.precision + f", with {len(kept)} kept in {manifest.dtype}" * bool(kept)],
+            [
+                "Shape",
+                f"{shape.layers} layers of width {shape.hidden_size}, {shape.heads} heads, {shape.kv_heads} KV heads",
+            ],
+            ["Context", f"{shape.max_context:,} tokens"],
+            ["Size", _megabytes(facts["size_bytes"])],
+            [
+                "Memory",
+                f"about {weights} of weights, and {1000 * a_token / MEGABYTE:.3g} MB for each 1,000 tokens in use: "
+                f"{_megabytes(memory['with_a_full_context'])} with one full context",
+            ],
+        ]
+    )
+    print()
+    if manifest.policies:
+        print_fits({name: stored_fit(name, manifest) for name in manifest.policies})
+    else:
+        print(f"No policies: {UNCALIBRATED}.")
+
+
+def _facts(manifest: Manifest) -> dict[str, Any]:
+    loaded = ".engine" if manifest.engines else ".safetensors"
+    weights = sum(file.size for role, file in manifest.files.items() if role.endswith(loaded))
+    a_token = bytes_a_token(manifest, manifest.shape.layers)
+    return {
+        "source": manifest.source,
+        "revision": manifest.revision,
+        "release": manifest.release or None,
+        "format_version": manifest.format_version,
+        "target": manifest.target,
+        "engines": manifest.engines and asdict(manifest.engines),
+        "precision": manifest.precision,
+        "dtype": manifest.dtype,
+        "max_context": manifest.shape.max_context,
+        "shape": asdict(manifest.shape),
+        "size_bytes": sum(file.size for file in manifest.files.values()),
+        "memory_bytes": {
+            "weights": weights,
+            "kv_cache_a_token": a_token,
+            "with_a_full_context": weights + a_token * manifest.shape.max_context,
+        },
+        "policies": {name: asdict(stored) for name, stored in manifest.policies.items()},
+    }
+
+
+def _megabytes(count: int) -> str:
+    return f"{count / MEGABYTE:,.{0 if count >= 10 * MEGABYTE else 1}f} MB"
+
+
+def main() -> None:
+    run_command(describe_bundle, "lazyllm-info engines/")
