@@ -31,7 +31,5 @@ bench: engines/manifest.json
 	$(BIN)/lazyllm-bench engines/ --profile
 
 # Installs nothing, so that it runs on a GPU machine with no network. Without .venv it uses that machine's packages.
-gpu-check: GPU_PYTHON = PYTHONPATH=runtime:exporter:plugins:tools$(PYTHONPATH:%=:%) $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu-check:
-	$(GPU_PYTHON) -m pytest tests/gpu -q -rs
-	$(GPU_PYTHON) benchmarks/gpu.py
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py

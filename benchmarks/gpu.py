@@ -1,11 +1,15 @@
-"""Each installed GPU back end beside transformers, on random float16 weights of Llama-2-7B's shape. No network."""
+"""Each installed GPU back end beside transformers, on random weights of Llama-2-7B's shape. No network."""
 
 import argparse
 import gc
+import json
 import statistics
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -23,21 +27,15 @@ from lazyllm_runtime import LLM
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_tools.bench.engines import transformers_tokens
 
-NEW_TOKENS = 17
+NEW_TOKENS, BATCH = 33, 8
 
 
-def installed_backends() -> list[str]:
-    missing = {
-        "tensorrt": None if runnable_package() else "no TensorRT that runs on this GPU is installed",
-        "onnxruntime": None
-        if "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-        else "onnxruntime-gpu is not installed",
-        "torch": None,
-    }
-    for backend, reason in missing.items():
-        if reason:
-            print(f"SKIPPED the {backend} benchmark: {reason}")
-    return [backend for backend, reason in missing.items() if not reason]
+def why_skipped(backend: str, dtype: str) -> str | None:
+    if backend == "tensorrt" and not runnable_package():
+        return "no TensorRT that runs on this GPU is installed"
+    if backend == "onnxruntime" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        return "onnxruntime-gpu is not installed"
+    return "ONNX Runtime cannot run bfloat16" if (backend, dtype) == ("onnxruntime", "bfloat16") else None
 
 
 def timed(function: Callable[[], object]) -> float:
@@ -74,45 +72,84 @@ def selection_seconds(llm: LLM, prompt: list[int]) -> float:
     return timer.seconds
 
 
-def benchmark(bundle: Path, backend: str, peer: torch.nn.Module, lengths: list[int], bandwidth: float) -> None:
-    llm, layers = LLM(bundle, backend=backend, device="cuda"), peer.config.num_hidden_layers
+def batch_gain(llm: LLM, vocab_size: int) -> float:
+    """The tokens a second of several short requests together, against one's."""
+    prompts = np.random.default_rng(0).integers(vocab_size, size=(BATCH, 32))
+    alone, together = (
+        min(timed(partial(llm.generate_batch, prompts[:count], 128, "dense", speculate="off")) for _ in range(2))
+        for count in (1, BATCH)
+    )
+    return BATCH * alone / together
+
+
+def measure(llm: LLM, peer: torch.nn.Module, length: int, bandwidth: float) -> dict[str, object]:
+    layers = peer.config.num_hidden_layers
     uncut = max(1, layers // 8)
     thirty_percent = {"cuts": [{"layer": uncut - 1, "keep": max(0.01, (0.3 * layers - uncut) / (layers - uncut))}]}
-    engines = {"transformers": partial(transformers_tokens, peer)}
     policies = {name: name for name in ("dense", "paper", "critiprefill")} | {"30% of rows": thirty_percent}
-    for name, policy in policies.items():
-        engines[f"{backend} {name}"] = partial(our_tokens, llm, policy)
-    weight_bytes = 2 * peer.num_parameters(exclude_embeddings=True)
-    for length in lengths:
-        prompt = np.random.default_rng(0).integers(peer.config.vocab_size, size=length).tolist()
-        timings = compare(engines, prompt, NEW_TOKENS, rounds=2)
-        decode_rate = statistics.median(run.decode_rate for run in timings[f"{backend} dense"])
-        step_bytes = weight_bytes + 4 * layers * length * peer.config.hidden_size
-        first_s = statistics.median(run.first_token_s for run in timings[f"{backend} paper"])
-        print(f"Dense decode reads at {decode_rate * step_bytes / bandwidth:.0%} of the copy bandwidth")
-        print(f"Selection takes at most {selection_seconds(llm, prompt) / first_s:.1%} of paper's first token")
+    engines = {"transformers": partial(transformers_tokens, peer)}
+    engines |= {name: partial(our_tokens, llm, policy) for name, policy in policies.items()}
+    prompt = np.random.default_rng(0).integers(peer.config.vocab_size, size=length).tolist()
+    timings = compare(engines, prompt, NEW_TOKENS, rounds=2)
+    first_s = {name: statistics.median(run.first_token_s for run in runs) for name, runs in timings.items()}
+    rates = {name: statistics.median(run.decode_rate for run in runs) for name, runs in timings.items()}
+    step_bytes = 2 * peer.num_parameters(exclude_embeddings=True) + 4 * layers * length * peer.config.hidden_size
+    reading, selecting = rates["dense"] * step_bytes / bandwidth, selection_seconds(llm, prompt) / first_s["paper"]
+    print(f"Dense decode reads at {reading:.0%} of the copy bandwidth")
+    print(f"Selection takes at most {selecting:.1%} of paper's first token")
+    return {
+        "first_token_s": first_s,
+        "decode_tokens_a_second": rates,
+        "decode_share_of_bandwidth": reading,
+        "selection_share_at_most": selecting,
+    }
+
+
+def benchmark(checkpoint: Path, backend: str, dtype: str, lengths: list[int], bandwidth: float) -> dict[str, object]:
+    with TemporaryDirectory() as bundle:
+        export(checkpoint, bundle, target=backend, dtype=dtype)
+        peer = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype, attn_implementation="sdpa").cuda()
+        with LLM(bundle, backend=backend, device="cuda") as llm:
+            by_length = {length: measure(llm, peer, length, bandwidth) for length in lengths}
+            print(
+                f"{BATCH} requests together get {(gain := batch_gain(llm, peer.config.vocab_size)):.2f}x one's tokens"
+            )
+    return {"by_length": by_length, f"batch_of_{BATCH}_gain": gain}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 16384, 32768])
     parser.add_argument("--layers", type=int, default=8, help="8 keeps the run short; the model has 32")
-    options = parser.parse_args()
+    parser.add_argument("--dtypes", nargs="+", default=["float16", "bfloat16"])
+    parser.add_argument("--out", type=Path, help="a JSON file for the figures")
+    options, runs = parser.parse_args(), {}
+
+    def save(**facts: object) -> None:
+        if options.out:
+            options.out.write_text(json.dumps({**facts, "runs": runs}))
+
     if not torch.cuda.is_available():
         print("SKIPPED every GPU benchmark: torch finds no CUDA GPU. Nothing ran on a GPU.")
-        return
-    backends, bandwidth = installed_backends(), copy_bandwidth()
-    print(f"{torch.cuda.get_device_name()}, copying {bandwidth / 1e9:.0f} GB/s; {options.layers} of 32 layers")
+        return save(gpu=None)
+    gpu, bandwidth = torch.cuda.get_device_name(), copy_bandwidth()
+    print(f"{gpu}, copying {bandwidth / 1e9:.0f} GB/s; {options.layers} of 32 layers")
     with TemporaryDirectory() as scratch:
-        checkpoint = write_llama2_7b(Path(scratch, "checkpoint"), options.layers, max(options.lengths) + NEW_TOKENS)
-        peer = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float16, attn_implementation="sdpa").cuda()
-        for backend in backends:
-            bundle = Path(scratch, "tensorrt" if backend == "tensorrt" else "onnxruntime")
-            if not bundle.exists():
-                export(checkpoint, bundle, target=bundle.name, dtype="float16")
-            benchmark(bundle, backend, peer, options.lengths, bandwidth)
+        checkpoint = write_llama2_7b(Path(scratch), options.layers, max(options.lengths) + NEW_TOKENS)
+        for dtype, backend in product(options.dtypes, ["torch", "tensorrt", "onnxruntime"]):
+            name, reason = f"{backend} {dtype}", why_skipped(backend, dtype)
+            print(f"\nSKIPPED {name}: {reason}" if reason else f"\n{name}")
+            try:
+                runs[name] = (
+                    {"skipped": reason} if reason else benchmark(checkpoint, backend, dtype, options.lengths, bandwidth)
+                )
+            except Exception as error:  # The other back ends still get their turn.
+                traceback.print_exc()
+                runs[name] = {"failed": repr(error)}
+            save(gpu=gpu, torch=torch.__version__, layers=options.layers, copy_bytes_a_second=bandwidth)
             gc.collect()
             torch.cuda.empty_cache()
+    sys.exit(any("failed" in run for run in runs.values()))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ Engine = Callable[[list[int], int], Iterator[int]]
 
 
 def our_tokens(llm: LLM, policy: str | dict, prompt: list[int], count: int) -> Iterator[int]:
-    yield from (chunk.token_id for chunk in llm.stream(prompt, count, policy))
+    yield from (chunk.token_id for chunk in llm.stream(prompt, count, policy, speculate="off"))
 
 
 def compare(engines: dict[str, Engine], prompt: list[int], new_tokens: int, rounds: int) -> dict[str, list[Run]]:

@@ -1,9 +1,12 @@
 """The checks that an LLM follows the masked references. Every back end and family goes through them."""
 
+import random
 from statistics import fmean
+from unittest.mock import patch
 
 import numpy as np
 
+from lazyllm_runtime.decoding.lookup import PromptLookup
 from tests.checkpoints import byte_tokenizer, random_prompt
 from tests.engines import Recorder, watching
 from tests.masked_reference import CritiPrefillMasks, masked_logits, superposed
@@ -53,3 +56,22 @@ def assert_answer_follows_reference(llm, model, top_k=2, saliency="paper", docum
     assert answer.documents == chosen
     np.testing.assert_allclose(recorder.latest.logits, expected, atol=1e-3, rtol=0)
     return answer
+
+
+def assert_drafts_change_nothing(llm, prompt, policy, new_tokens=30, **options):
+    """With guesses that are right for a while and then wrong, whatever the model says. Returns the statistics."""
+    plain = llm.generate(prompt, new_tokens, policy, speculate="off", logprobs=0, **options)
+    generator, answer = random.Random(len(prompt)), plain.token_ids
+
+    def guess(lookup, most, row_cost):
+        done = lookup._length - len(prompt)
+        right = answer[done : done + generator.randint(0, 6)]
+        return [*right, *generator.choices(range(4, 200), k=generator.randint(0, 3))][:most]
+
+    with patch.object(PromptLookup, "draft", guess):
+        drafted = llm.generate(prompt, new_tokens, policy, logprobs=0, **options)
+    assert (drafted.token_ids, drafted.text, drafted.finish_reason) == (answer, plain.text, plain.finish_reason)
+    assert drafted.stats.prompt_computed == plain.stats.prompt_computed
+    np.testing.assert_allclose(*([each.logprob for each in out.logprobs] for out in (drafted, plain)), atol=1e-3)
+    assert (plain.stats.drafted_tokens, plain.stats.accepted_tokens) == (0, 0)
+    return drafted.stats

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lazyllm_export.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, Adapter
 from lazyllm_export.shards import StoredTensor, stored_tensors
 from lazyllm_export.source import Source
 from lazyllm_export.support import refuse_unsupported_layers, refuse_unsupported_model
+from lazyllm_runtime.bundle.manifest import GENERATION_DEFAULTS, is_generation_default
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
 from lazyllm_runtime.text.files import MAX_JSON_CHARACTERS, read_json, read_text
 
@@ -53,6 +55,14 @@ class Checkpoint:
             logger.warning(
                 "the adapter in %s/%s is not merged; to have it, export that folder", self.name, other.parent.name
             )
+
+    def bytes_to_download(self, parameters: int) -> int:
+        """An estimate."""
+        if self._base.revision is None:
+            return 0
+        weights = (path for path in self.folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+        width = getattr(self.config.dtype, "itemsize", 4)
+        return max(0, parameters * width - sum(path.stat().st_size for path in weights if path.exists()))
 
     def open_weights(self) -> None:
         for shard in self._shards():
@@ -111,14 +121,25 @@ class Checkpoint:
         return tokenizer
 
     def end_token_ids(self) -> list[int]:
-        found = self.config.eos_token_id
-        source = self._given if self._given.has("generation_config.json") else self._base
-        if (path := source.folder / "generation_config.json").exists():
-            with self._reading(path.name):
-                stated = read_json(path, path.name).get("eos_token_id")
-            found = found if stated is None else stated
+        stated = self._generation_config.get("eos_token_id")
+        found = self.config.eos_token_id if stated is None else stated
         tokens = [] if found is None else found if isinstance(found, list) else [found]
         return [require_integer("eos_token_id", token, 0) for token in tokens]
+
+    def generation_defaults(self) -> dict[str, Any]:
+        config = self._generation_config
+        stated = {name: config[name] for name in GENERATION_DEFAULTS if config.get(name) is not None}
+        for name, value in list(stated.items()):
+            if not is_generation_default(name, value):
+                logger.warning("generation_config.json has %r for %s, which is left out", stated.pop(name), name)
+        return stated | {"temperature": 0} if config.get("do_sample") is False else stated
+
+    @cached_property
+    def _generation_config(self) -> dict[str, Any]:
+        source = self._given if self._given.has("generation_config.json") else self._base
+        path = source.folder / "generation_config.json"
+        with self._reading(path.name):
+            return {**read_json(path, path.name)} if path.exists() else {}
 
     def _base_of(self, adapter: Adapter) -> Source:
         given = self._given

@@ -1,6 +1,7 @@
 """Choose a TensorRT package, and build a bundle's graphs into engines."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -12,12 +13,15 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from lazyllm_export.engine_worker import NOT_FUSED
 from lazyllm_export.staging import Staging
 from lazyllm_plugins.operations import MAX_WINDOW
 from lazyllm_runtime.backends.base import working_rows
 from lazyllm_runtime.backends.tensorrt.support import describe_gpu, import_tensorrt, rtx_runs_on
 from lazyllm_runtime.bundle.manifest import HEAD_ROWS, EngineBuild, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
+
+logger = logging.getLogger("lazyllm_export")
 
 _CHUNK_ROWS = 2048
 
@@ -56,12 +60,14 @@ def profiles(name: str, shape: ModelShape, build: EngineBuild) -> list[dict[str,
         "predictions": [1, 1, HEAD_ROWS],
         "candidates": [1, typical, context],
         "kept": [1, max(1, typical // 2), context],
+        "switch": [1, 1, 2],
         **{dimension: [0, chunk_rows, chunk_rows] for dimension in ("in_flight", "leaving", "returning")},
     }
     # TensorRT tunes a profile for its typical shape, so decoding gets its own. TensorRT-RTX tunes for each shape as it
     # meets it, and would store most of the weights again for a second profile.
     if name.startswith("layer_") and build.package == "tensorrt":
-        return [sizes, sizes | {"count": [1, 1, 1]}]
+        # A constant count of 1 would store most weights twice too, and lose the fused attention.
+        return [sizes, sizes | {"count": [1, 1, min(2, chunk_rows)], "switch": [2, 2, 2]}]
     return [sizes]
 
 
@@ -89,6 +95,7 @@ def build_engines(
     command = [sys.executable, "-P", "-Wignore", str(Path(__file__).with_name("engine_worker.py"))]
     current = "its first engine"
     messages: list[str] = []
+    unfused = []
     with TemporaryDirectory() as scratch:
         Path(scratch, "job.json").write_text(json.dumps(job), encoding="utf-8")
         environment = _environment(build.package, Path(scratch))
@@ -99,6 +106,8 @@ def build_engines(
                     if line in names:
                         current, messages = line, []
                         report(f"Engine {current}")
+                    elif line == NOT_FUSED:
+                        unfused.append(current)
                     else:
                         messages.append(line)
             except BaseException:
@@ -110,6 +119,12 @@ def build_engines(
         if quantize:
             advice = f"it may not support --quantize {quantize}; export without it, or {advice}"
         raise LazyLLMError(f"{build.package} {build.version} could not build {current}: {cause}; {advice}")
+    if unfused:
+        logger.warning(
+            "%s in %d of the layers, so they are slower and take scratch memory of heads x rows x context; %s %s fuses "
+            "it only in float16 and bfloat16, and for some shapes",
+            *(NOT_FUSED, len(unfused), build.package, build.version),
+        )
 
 
 def _environment(package: str, links: Path) -> dict[str, str]:

@@ -107,14 +107,52 @@ _TENSORRT_BODY = """
     value_cache_out = TensorScatter <axis = 2> (value_cache, new_values, first_slot)
     filled = Shape(key_positions)
     slot_axis = Constant <value_ints = [2]> ()
-    keys = Slice(key_cache_out, zero, filled, slot_axis)
-    values = Slice(value_cache_out, zero, filled, slot_axis)
-    {visible}
-    context_heads = Attention <scale: float = {scale}> (query_heads, keys, values, visible)
+    {attending}
     context_rows = Transpose <perm = [0, 2, 1, 3]> (context_heads)
     context_shape = Constant <value_ints = [1, -1, {query_width}]> ()
     context = Reshape(context_rows, context_shape)
 }}
+"""
+
+_MASKED = """
+    keys = Slice(key_cache_out, zero, filled, slot_axis)
+    values = Slice(value_cache_out, zero, filled, slot_axis)
+    {visible}
+    context_heads = Attention <scale: float = {scale}> (query_heads, keys, values, visible)
+"""
+
+# TensorRT cannot build attention inside an If. So there are two, and the length of `mask_switch` leaves one of them a
+# single row and slot. Both have masks here, so that the graph is right wherever it runs. engine_worker.py replaces the
+# second mask by a lower-right causal kernel, which ONNX has no way to ask TensorRT for.
+_MASKED_OR_CAUSAL = """
+    count = Shape(positions)
+    switch_length = Shape(mask_switch)
+    one = Constant <value_ints = [1]> ()
+    is_masked = Sub(switch_length, one)
+    is_causal = Sub(one, is_masked)
+    {masked}
+    {causal}
+    both = Concat <axis = 2> (masked_heads, causal_heads)
+    stop = Add(is_causal, count)
+    context_heads = Slice(both, is_causal, stop, slot_axis)
+"""
+
+_ONE_OF_TWO = """
+    KIND_most_rows = Mul(count, is_KIND)
+    KIND_rows = Max(KIND_most_rows, one)
+    KIND_most_slots = Mul(filled, is_KIND)
+    KIND_slots = Max(KIND_most_slots, one)
+    KIND_queries = Slice(query_heads, zero, KIND_rows, slot_axis)
+    KIND_keys = Slice(key_cache_out, zero, KIND_slots, slot_axis)
+    KIND_values = Slice(value_cache_out, zero, KIND_slots, slot_axis)
+    KIND_positions = Slice(positions, zero, KIND_rows)
+    KIND_key_positions = Slice(key_positions, zero, KIND_slots)
+    KIND_shape = Constant <value_ints = [1, 1, -1, 1]> ()
+    KIND_column = Reshape(KIND_positions, KIND_shape)
+    KIND_visible = LessOrEqual(KIND_key_positions, KIND_column)
+    ["KIND_attention"] KIND_heads = Attention <scale: float = {scale}> (
+        KIND_queries, KIND_keys, KIND_values, KIND_visible
+    )
 """
 
 
@@ -127,11 +165,17 @@ def lower_attention(model: ir.Model, target: str, shape: ModelShape, sliding_win
     marker = _marker(model)
     dtype = marker.outputs[0].dtype
     assert dtype is not None
-    fused = target == "onnxruntime"
+    fused = target != "tensorrt"
     settings = attention_settings(model)
     if settings["softcap"] and not fused:
         raise LazyLLMError("TensorRT's attention has no soft-capping (softcap); export with --target onnxruntime")
-    text = (_SIGNATURE + (_ONNXRUNTIME_BODY if fused else _TENSORRT_BODY)).format(
+    template, extra_input = _ONNXRUNTIME_BODY, "bool[1] masked,"
+    if not fused:
+        switches = not sliding_window and dtype != ir.DataType.FLOAT  # float32 has no fused kernel to gain from it.
+        either = _MASKED_OR_CAUSAL.format(**{kind: _ONE_OF_TWO.replace("KIND", kind) for kind in ("masked", "causal")})
+        template = _TENSORRT_BODY.replace("{attending}", either if switches else _MASKED)
+        extra_input = "int64[switch] mask_switch," if switches else ""
+    text = (_SIGNATURE + template).format(
         **settings,
         type=dtype.name.lower(),
         type_code=int(dtype),
@@ -139,7 +183,7 @@ def lower_attention(model: ir.Model, target: str, shape: ModelShape, sliding_win
         key_width=shape.kv_heads * shape.head_size,
         # TensorRT updates a cache in place only if its length is static.
         cache=f"{dtype.name.lower()}[1, {shape.kv_heads}, {shape.max_context}, {shape.head_size}]",
-        extra_input="bool[1] masked," if fused else "",
+        extra_input=extra_input,
         visible=_VISIBLE_IN_WINDOW.format(sliding_window=sliding_window) if sliding_window else _VISIBLE,
         needs_mask=_NEEDS_MASK_FOR_WINDOW.format(sliding_window=sliding_window) if sliding_window else "",
         condition="needs_mask" if sliding_window else "masked",
@@ -157,12 +201,28 @@ def lower_attention(model: ir.Model, target: str, shape: ModelShape, sliding_win
 
 def tune(model: ir.Model, target: str) -> None:
     rules = [pattern.RewriteRule(_rotary_between_transposes, _rotary_on_rows)]
-    if target == "onnxruntime":
+    if target != "tensorrt":
         rules.append(pattern.RewriteRule(_product_with_transpose, _fused_product))
         model.opset_imports["com.microsoft"] = 1
     pattern.RewriteRuleSet(rules).apply_to_model(model)
     _widen_norm_inputs(model.graph)
     passes.RemoveUnusedNodesPass()(model)
+
+
+def accumulate_in_float32(graph: ir.Graph) -> None:
+    """For a float16 graph. TensorRT may sum in float16 unless the operands are upcast, and it fuses the casts away."""
+    for node in list(graph):
+        operands = [each for each in node.inputs[:3] if each is not None]
+        is_dequantised = any((source := each.producer()) and source.op_type == "DequantizeLinear" for each in operands)
+        is_matmul = node.op_type in ("MatMul", "Gemm") and node.outputs[0].dtype == ir.DataType.FLOAT16
+        if node.op_type == "Attention" or (is_matmul and not is_dequantised):
+            casts = [ir.node("Cast", [each], {"to": int(ir.DataType.FLOAT)}) for each in operands]
+            wide = ir.node(node.op_type, [*(cast.outputs[0] for cast in casts), *node.inputs[3:]], node.attributes)
+            narrow = ir.node("Cast", wide.outputs, {"to": int(ir.DataType.FLOAT16)})
+            wide.name = node.name
+            ir.convenience.replace_nodes_and_values(
+                graph, node, [node], [*casts, wide, narrow], node.outputs, narrow.outputs
+            )
 
 
 def _widen_norm_inputs(graph: ir.Graph) -> None:

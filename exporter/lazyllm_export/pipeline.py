@@ -11,7 +11,8 @@ import onnx_ir as ir
 import torch
 
 from lazyllm_export.checkpoint import Checkpoint
-from lazyllm_export.engines import build_engines, plan_build, runnable_package
+from lazyllm_export.engines import build_engines, plan_build
+from lazyllm_export.machine import Needs, choose_dtype, choose_target, require_disk, require_memory
 from lazyllm_export.model_graphs import ModelGraphs, refusing_failures
 from lazyllm_export.smoothing import Smoothing
 from lazyllm_export.staging import Staging, check_destination, staged
@@ -66,17 +67,16 @@ def export(
     model, out = require_path("model", model), require_path("out", out)
     if progress is not None and not callable(progress):
         raise LazyLLMError(f"progress must be a function, not {progress!r}")
-    if target is None:
-        target = "tensorrt" if runnable_package() else "onnxruntime"
-    if dtype is None:
-        dtype = "float16" if target == "tensorrt" else "float32"
-    dtype = _DTYPE_ALIASES.get(str(dtype), str(dtype))
-    if target not in TARGETS:
+    dtype = None if dtype is None else _DTYPE_ALIASES.get(str(dtype), str(dtype))
+    if target not in (None, *TARGETS):
         raise LazyLLMError(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
-    if dtype not in DTYPES:
+    if dtype not in (None, *DTYPES):
         raise LazyLLMError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    target, reason = (target, "") if target else choose_target(quantize)
     if (target, dtype) == ("onnxruntime", "bfloat16"):
-        raise LazyLLMError("ONNX Runtime cannot run bfloat16; use --dtype float32 or float16, or --target tensorrt")
+        raise LazyLLMError(
+            "ONNX Runtime cannot run bfloat16; use --dtype float32 or float16, or --target tensorrt or torch"
+        )
     if quantize is not None and str(quantize) not in QUANTISED_BITS:
         raise LazyLLMError(f"quantize must be one of {', '.join(QUANTISED_BITS)}, not {quantize!r}")
     usual_threads = torch.get_num_threads()
@@ -85,7 +85,13 @@ def export(
         destination = Path(os.path.realpath(out))
         check_destination(destination, force)
         checkpoint = Checkpoint(model, revision and require_path("revision", revision))
+        dtype = dtype or choose_dtype(target, checkpoint.config.dtype)
         job = _Export(checkpoint, target, dtype, quantize, context_length(checkpoint.config, max_context), progress)
+        if reason:
+            device = "CPU" if target == "onnxruntime" else "GPU"
+            logger.info("exporting for %s on the %s, in %s, because %s", target, device, quantize or dtype, reason)
+        job.require_room(destination, was_chosen=bool(reason))
+        job.open_weights()
         with staged(destination, force) as staging:
             staging.publish(job.write(staging))
     except OSError as error:
@@ -115,6 +121,16 @@ class _Export:
         self._steps_done, self._steps = 0, passes * graphs.shape.layers + len(self._engine_names) + 2
         self._weights: dict[str, Weight] = {}
         """By parameter, as each is written."""
+        self._stored_names: dict[str, str] = {}
+
+    def require_room(self, out: Path, was_chosen: bool) -> None:
+        model, checkpoint = self._graphs.skeleton.model, self._checkpoint
+        needs = Needs.of(model, self._graphs.shape, self._target, self._dtype, self._quantize)
+        require_memory(needs, self._target, was_chosen)
+        require_disk({out: needs.bundle, checkpoint.folder: checkpoint.bytes_to_download(model.num_parameters())})
+
+    def open_weights(self) -> None:
+        checkpoint, graphs = self._checkpoint, self._graphs
         checkpoint.open_weights()
         self._stored_names = stored_names(graphs.skeleton.model, checkpoint.tensors)
         for name, stored in self._stored_names.items():
@@ -165,6 +181,7 @@ class _Export:
             attention=graphs.attention,
             head_rows=HEAD_ROWS,
             release=__version__,
+            generation_defaults=self._checkpoint.generation_defaults(),
         )
 
     def _fit_w8a8(self) -> Quantisation:

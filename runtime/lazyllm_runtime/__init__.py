@@ -3,7 +3,7 @@
 from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
 from lazyllm_runtime.llm import LLM
 from lazyllm_runtime.pruning.policy import CritiPrefill, Cut, Policy, Scorer
-from lazyllm_runtime.results import Answer, Chunk, Completion, Stats
+from lazyllm_runtime.results import Answer, Chunk, Completion, Logprob, Stats, ToolCall
 from lazyllm_runtime.version import __version__
 
 __all__ = [
@@ -14,9 +14,11 @@ __all__ = [
     "CritiPrefill",
     "Cut",
     "LazyLLMError",
+    "Logprob",
     "Policy",
     "RequestCancelledError",
     "Scorer",
     "Stats",
+    "ToolCall",
     "__version__",
 ]

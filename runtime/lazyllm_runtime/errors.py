@@ -14,12 +14,29 @@ class LazyLLMError(Exception):
     """Something the user can put right. The message names the cause."""
 
 
+class OptionError(LazyLLMError):
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
+        """The name of the one at fault."""
+
+
 class RequestCancelledError(LazyLLMError):
     """The request's `cancel` event was set, or its LLM was closed."""
 
 
 class PromptTooLongError(LazyLLMError):
     """For the context, or for the KV pool."""
+
+
+@contextmanager
+def blaming(option: str) -> Iterator[None]:
+    try:
+        yield
+    except (OptionError, RequestCancelledError, PromptTooLongError):
+        raise
+    except LazyLLMError as error:
+        raise OptionError(str(error), option) from None
 
 
 @contextmanager
@@ -73,6 +90,18 @@ def require_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not abs(cast(float, value)) <= sys.float_info.max:
         raise LazyLLMError(f"{name} must be a finite number, not {reprlib.repr(value)}")
     return float(value)
+
+
+def require_between(name: str, value: object, least: float, most: float) -> float:
+    if not least <= (number := require_number(name, value)) <= most:
+        raise LazyLLMError(f"{name} must be from {least} to {most}, not {value}")
+    return number
+
+
+def require_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise LazyLLMError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return value
 
 
 def require_share(name: str, value: object) -> float:

@@ -7,17 +7,19 @@ import threading
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from numbers import Integral
-from typing import Self, Unpack
+from typing import Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, EngineSettings
 from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
-from lazyllm_runtime.model import Model, RequestOptions
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.options import ChatOptions, MoreOptions, RequestOptions, require_known
 from lazyllm_runtime.pruning.policy_names import PolicyLike
-from lazyllm_runtime.rag.answering import answer_from_documents, store_documents
+from lazyllm_runtime.rag.answering import Question
 from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE, MATCH
+from lazyllm_runtime.request_maker import RequestMaker
 from lazyllm_runtime.results import Answer, Chunk, Completion
 from lazyllm_runtime.text.prompts import Prompt
 
@@ -38,10 +40,20 @@ class LLM:
         kv_cache_mb: float | None = None,
         max_sequences: int = DEFAULT_MAX_SEQUENCES,
         special_tokens_in_messages: bool = False,
+        documents_cache_mb: float = 0,
+        documents_cache: str | os.PathLike[str] | None = None,
     ) -> None:
         """`path` is a bundle's folder, or its id on the Hub."""
         settings = EngineSettings(
-            backend, device, threads, prefix_cache_mb, kv_cache_mb, max_sequences, special_tokens_in_messages
+            backend,
+            device,
+            threads,
+            prefix_cache_mb,
+            kv_cache_mb,
+            max_sequences,
+            special_tokens_in_messages,
+            documents_cache_mb,
+            documents_cache,
         )
         self._model = Model.load(path, settings)
 
@@ -68,13 +80,16 @@ class LLM:
         stop: str | Sequence[str] | None = None,
         cancel: threading.Event | None = None,
         query: str | None = None,
+        **more: Unpack[MoreOptions],
     ) -> Completion:
         """Continue a string, token ids or chat messages. Greedy unless `temperature` is above 0.
 
         `query` is the text that the answer must address, should the policy not find it in the prompt.
         Setting `cancel`, from any thread, raises RequestCancelledError here after the running call.
         """
-        options = RequestOptions(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query)
+        options = RequestOptions(
+            temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query, **more
+        )
         return self._model.complete(self._model.generation(prompt, max_new_tokens, policy, cancel, **options))
 
     def generate_batch(
@@ -90,16 +105,23 @@ class LLM:
         stop: str | Sequence[str] | None = None,
         cancel: threading.Event | None = None,
         query: str | None = None,
+        n: int = 1,
+        **more: Unpack[MoreOptions],
     ) -> list[Completion]:
-        """What `generate` gives for each prompt, in order, computed together. All are checked before any runs."""
+        """What `generate` gives for each prompt, in order, computed together. All are checked before any runs.
+
+        With `n`, each prompt gets that many answers in a row, which share its prefill.
+        """
         rows = prompts.tolist() if isinstance(prompts, np.ndarray) else prompts
         if not isinstance(rows, list | tuple) or any(isinstance(row, Integral | Mapping) for row in rows):
             raise LazyLLMError(f"prompts must be a list of prompts, not {reprlib.repr(prompts)}; generate takes one")
-        options = RequestOptions(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query)
-        policy, generations = self._model.policy(policy), []
+        options = RequestOptions(
+            temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query, **more
+        )
+        policy, maker, generations = self._model.policy(policy), RequestMaker(self._model, options, cancel, n), []
         for index, prompt in enumerate(rows):
             try:
-                generations.append(self._model.generation(prompt, max_new_tokens, policy, cancel, **options))
+                generations += maker.generations(prompt, max_new_tokens, policy)
             except RequestCancelledError:
                 raise
             except LazyLLMError as error:
@@ -119,9 +141,12 @@ class LLM:
         stop: str | Sequence[str] | None = None,
         cancel: threading.Event | None = None,
         query: str | None = None,
+        **more: Unpack[MoreOptions],
     ) -> Iterator[Chunk]:
         """As `generate`, a token at a time. Bad arguments raise here, not at the first chunk."""
-        options = RequestOptions(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query)
+        options = RequestOptions(
+            temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query, **more
+        )
         return self._model.engine.stream(self._model.generation(prompt, max_new_tokens, policy, cancel, **options))
 
     async def agenerate(
@@ -147,8 +172,8 @@ class LLM:
         if "cancel" in options:
             raise LazyLLMError("an async request takes no cancel event; cancel its task")
         generation = await asyncio.to_thread(self._model.generation, prompt, max_new_tokens, policy, **options)
-        async with aclosing(self._model.engine.astream(generation)) as chunks:
-            async for chunk in chunks:
+        async with aclosing(self._model.engine.astream([generation])) as chunks:
+            async for _, chunk in chunks:
                 yield chunk
 
     def next_logits(
@@ -156,6 +181,11 @@ class LLM:
     ) -> NDArray[np.float32]:
         """The logits [vocab] of the token after the prompt."""
         return self._model.logits_along(self._model.encoder.encode(prompt), [0], policy, query)[0]
+
+    def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
+        """The token ids that `generate` would start from."""
+        require_known(options, ChatOptions)
+        return self._model.encoder.encode(prompt, chat=options)
 
     def answer(
         self,
@@ -170,10 +200,9 @@ class LLM:
         cancel: threading.Event | None = None,
     ) -> Answer:
         """Answer greedily from the `top_k` most salient documents. `cache` is a file from `cache_documents`."""
-        model = self._model
-        return answer_from_documents(
-            model, question, documents, top_k, max_new_tokens, cache, preamble, saliency, cancel
-        )
+        asked = Question(question, documents, top_k, preamble, saliency, cache)
+        (generation,) = RequestMaker(self._model, {}, cancel).answers(asked, max_new_tokens)
+        return cast(Answer, self._model.complete(generation))
 
     def cache_documents(
         self,
@@ -184,4 +213,4 @@ class LLM:
         cancel: threading.Event | None = None,
     ) -> None:
         """Compute the documents ahead, and store them for `answer`, in this process or another."""
-        store_documents(self._model, documents, path, preamble, cancel)
+        self._model.answerer.store(documents, path, preamble, cancel)

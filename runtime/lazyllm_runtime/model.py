@@ -3,10 +3,9 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from time import perf_counter
-from typing import Self, TypedDict, Unpack
+from typing import Self, Unpack
 
 import numpy as np
 
@@ -19,32 +18,25 @@ from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.engine.engine import Engine
 from lazyllm_runtime.engine.generation import Generation
 from lazyllm_runtime.engine.prompt import PlannedPrompt
-from lazyllm_runtime.engine.request import Logits, Scripted, check_cancelled, require_finite
-from lazyllm_runtime.engine.sampling import Sampler
+from lazyllm_runtime.engine.request import Logits, Scripted, require_finite
 from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.engine.settings import EngineSettings
-from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
+from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors
+from lazyllm_runtime.options import RequestOptions
 from lazyllm_runtime.pruning.plan import make_plan
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import DEFAULT, UNCALIBRATED, PolicyLike, resolve_policy, stored_default
+from lazyllm_runtime.rag.answering import Answerer
+from lazyllm_runtime.request_maker import RequestMaker
 from lazyllm_runtime.results import Completion
 from lazyllm_runtime.routing.router import Router, check_query
-from lazyllm_runtime.text.detokeniser import TextStream
 from lazyllm_runtime.text.prompts import Prompt, PromptEncoder
+from lazyllm_runtime.text.vocabulary import Vocabulary
 
 logger = logging.getLogger("lazyllm_runtime")
 logger.addHandler(logging.NullHandler())  # Without one, Python prints warnings itself.
 
 _QUERY_UNUSED = "this policy has no routing, so it makes no use of a query; lazyllm-calibrate fits policies that do"
-
-
-class RequestOptions(TypedDict, total=False):
-    temperature: float | None
-    top_p: float | None
-    top_k: int | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    query: str | None
 
 
 class Model:
@@ -55,6 +47,9 @@ class Model:
         prefix_cache = _prefix_cache(backend, settings.prefix_cache_mb) if settings.prefix_cache_mb else None
         self.engine = Engine(Scheduler(backend, pool, prefix_cache, settings.max_sequences))
         self.router = Router(self.encoder)
+        self.vocabulary = Vocabulary(self.encoder.tokenizer, self.manifest.shape.vocab_size, self.end_token_ids)
+        budget = _bytes(settings.documents_cache_mb)
+        self.answerer = Answerer(self.engine, self.manifest, self.encoder, budget, settings.documents_cache)
         self._told: set[str] = set()
 
     @classmethod
@@ -71,12 +66,22 @@ class Model:
         return resolve_policy(stored_default(self.manifest), self.manifest)
 
     def plan(
-        self, token_ids: Sequence[int], policy: PolicyLike | None, decode_steps: int, query: str | None = None
+        self,
+        token_ids: Sequence[int],
+        policy: PolicyLike | None,
+        decode_steps: int,
+        query: str | None = None,
+        protected: int = 0,
     ) -> PlannedPrompt:
-        plan = make_plan(self.policy(policy), self.manifest.shape.layers, len(token_ids), decode_steps)
+        """Whatever the policy, the first `protected` tokens are never pruned."""
+        chosen = self.policy(policy)
+        if protected > chosen.protect_first:
+            chosen = replace(chosen, protect_first=protected)
+        plan = make_plan(chosen, self.manifest.shape.layers, len(token_ids), decode_steps)
         if check_query(query) and plan.cut_layers and not plan.policy.routing:
             self._warn_once(_QUERY_UNUSED)
-        return PlannedPrompt(np.array(token_ids), self.router.route(plan, token_ids, query), self.encoder.tokenizer)
+        routed = self.router.route(plan, token_ids, query, protected)
+        return PlannedPrompt(np.array(token_ids), routed, self.encoder.tokenizer)
 
     def generation(
         self,
@@ -84,26 +89,10 @@ class Model:
         max_new_tokens: int,
         policy: PolicyLike | None,
         cancel: threading.Event | None = None,
-        within_pool: bool = False,
         **options: Unpack[RequestOptions],
     ) -> Generation:
-        """Checked, and ready for the engine. `within_pool` lowers `max_new_tokens` to what the KV pool holds."""
-        started, pool = perf_counter(), self.engine.scheduler.pool
-        check_cancelled(cancel)
-        max_new_tokens = require_integer("max_new_tokens", max_new_tokens, 1)
-        text = TextStream(self.encoder.tokenizer, options.pop("stop", None))
-        query = options.pop("query", None)
-        sampler = Sampler(**options)  # type: ignore[misc]
-        token_ids = self.encoder.encode(prompt)
-        if not isinstance(prompt[0], Mapping):  # A chat's reply is a text of its own.
-            text.continue_from(token_ids)
-        # The first token needs no slot, so even a prompt that fills the context gets one.
-        new_tokens = max(1, min(max_new_tokens, self.manifest.shape.max_context - len(token_ids)))
-        planned = self.plan(token_ids, policy, new_tokens - 1, query)
-        if within_pool:
-            planned = replace(planned, plan=pool.shortened_to_fit(planned.plan))
-        pool.require_room(planned.plan)
-        return Generation(planned, sampler, text, self.end_token_ids, cancel, perf_counter() - started)
+        """Checked, and ready for the engine."""
+        return RequestMaker(self, options, cancel).generations(prompt, max_new_tokens, policy)[0]
 
     def complete(self, generation: Generation) -> Completion:
         return self.complete_all([generation])[0]

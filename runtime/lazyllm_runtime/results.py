@@ -1,7 +1,7 @@
 """What a request returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -21,21 +21,54 @@ class Stats:
     """What the policy chose for this request: dense, cuts, passages, cached, critiprefill or superposition."""
     reused_layers: int = 0
     """How many layers the reused tokens had passed."""
+    drafted_tokens: int = 0
+    """Guesses that speculative decoding had the model check."""
+    accepted_tokens: int = 0
+    """Those that were right. Each saved a pass of the model."""
 
 
 @dataclass(frozen=True)
-class Completion:
+class Logprob:
+    """As the model gave them, before any temperature, penalty or grammar."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest tokens in its place, best first."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Generated:
     text: str
     token_ids: list[int]
     """The generated tokens, with the one that ended the answer."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     stats: Stats
 
 
 @dataclass(frozen=True)
-class Answer(Completion):
+class Completion(_Generated):
+    tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)
+    logprobs: list[Logprob] | None = field(default=None, kw_only=True)
+    prompt_logprobs: list[Logprob] | None = field(default=None, kw_only=True)
+    """Of each prompt token but the first."""
+
+
+@dataclass(frozen=True)
+class _FromDocuments(_Generated):
     documents: list[int]
     """The indices of the documents that it drew on, the most salient first."""
+
+
+@dataclass(frozen=True)
+class Answer(Completion, _FromDocuments):
+    """The second base keeps `documents` the fifth field, as it was released."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +76,10 @@ class Chunk:
     """One generated token of a stream."""
 
     text: str
-    """Empty while a character or a possible stop string is incomplete."""
+    """Empty while a character, a possible stop string or a tool call is incomplete."""
     token_id: int
     completion: Completion | None = None
     """The whole result, on the last chunk."""
+    logprob: Logprob | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Those that this token completed."""

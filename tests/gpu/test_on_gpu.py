@@ -15,7 +15,8 @@ from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.base import GPU_TUNING
 from lazyllm_runtime.backends.torch.memory import TorchMemory, require_device
 from lazyllm_runtime.backends.torch.selection import KernelSelection, load_kernels
-from tests.checkpoints import load_model, make_checkpoint, random_prompt
+from lazyllm_tools.tolerances import TOLERANCES
+from tests.checkpoints import last_logits, load_model, make_checkpoint, random_prompt
 from tests.engines import Recorder, backend_of, watching
 from tests.methods import (
     DOCUMENTS,
@@ -23,6 +24,7 @@ from tests.methods import (
     QUESTION,
     assert_answer_follows_reference,
     assert_critiprefill_follows_reference,
+    assert_drafts_change_nothing,
 )
 from tests.plugins.kernel_cases import CASES, CHECKS
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, observe
@@ -74,10 +76,7 @@ def open_on_gpu(exported, backend, dtype, **options):
         pytest.skip("no TensorRT that runs on this GPU is installed")
     if backend == "onnxruntime" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         pytest.skip("onnxruntime-gpu is not installed")
-    if dtype == "bfloat16" and not runnable_package():
-        pytest.skip("a bfloat16 bundle needs --target tensorrt, and no TensorRT that runs on this GPU is installed")
-    target = "tensorrt" if backend == "tensorrt" or dtype == "bfloat16" else "onnxruntime"
-    return LLM(exported(target, dtype), backend=backend, device=DEVICE, **options)
+    return LLM(exported(backend, dtype), backend=backend, device=DEVICE, **options)
 
 
 @pytest.mark.parametrize("backend", ["torch", "tensorrt"])
@@ -105,9 +104,31 @@ def test_sequences_together_get_what_they_get_alone(exported, backend):
         open_on_gpu(exported, backend, "float32"),
         [random_prompt(200 + 17 * seed, seed) for seed in range(6)],
     )
-    for policy in "dense", "paper":
+    for policy in "dense", "paper", EDGE_SCHEDULES["revival budget"]:
         alone = [llm.generate(prompt, 24, policy).token_ids for prompt in prompts]
         assert [each.token_ids for each in llm.generate_batch(prompts, 24, policy)] == alone
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+def test_drafts_change_no_token(exported, backend):
+    llm, prompt = open_on_gpu(exported, backend, "float32"), random_prompt(60)
+    for policy in "dense", EDGE_SCHEDULES["revival budget"]:
+        assert_drafts_change_nothing(llm, prompt, policy)
+
+
+def test_decode_is_replayed_and_no_capture_fails(exported, caplog):
+    llm = open_on_gpu(exported, "torch", "float16")
+    llm.generate_batch([random_prompt(40, seed) for seed in range(3)], 24, EDGE_SCHEDULES["revival budget"])
+    assert backend_of(llm).replays._graphs
+    assert not caplog.records
+
+
+def test_with_no_flags_the_export_chooses_this_gpu_and_the_bundle_runs_on_it(long_checkpoint, tmp_path):
+    export(long_checkpoint, tmp_path / "engines")
+    llm = LLM(tmp_path / "engines")
+    assert backend_of(llm).memory.device.type == "cuda"
+    expected = last_logits(load_model(long_checkpoint), random_prompt(1100))
+    np.testing.assert_allclose(llm.next_logits(random_prompt(1100)), expected, atol=0.1, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["torch", "onnxruntime", "tensorrt"])
@@ -139,24 +160,27 @@ def test_critiprefill_and_superposition_in_float16_agree_with_the_cpu(exported, 
 def test_half_precision_agrees_with_the_cpu(exported, backend, dtype, tolerance, policy, length):
     """Rounding can flip a near-tie, after which runs differ for good. So the GPU is held to the CPU's choices."""
     gpu, cpu = open_on_gpu(exported, backend, dtype), LLM(exported("onnxruntime", "float32"))
-    prompt, choices, agreement = random_prompt(length), [], []
+    prompt, choices, gaps = random_prompt(length), [], []
     cpu_top_k, gpu_top_k = backend_of(cpu).top_k, backend_of(gpu).top_k
 
-    def recorded(*arguments):
-        choices.append(cpu_top_k(*arguments))
-        return choices[-1]
+    def recorded(scores, slots, count):
+        choices.append((cpu_top_k(scores, slots, count), scores.mean(0)[slots]))
+        return choices[-1][0]
 
     def compared(*arguments):
-        agreement.append(np.isin(gpu_top_k(*arguments), choices[0]).mean())
-        return choices.pop(0)
+        """As lazyllm-diff judges: whatever the GPU dropped scores at most a near-tie above whatever it kept."""
+        chosen, scores = choices.pop(0)
+        kept = gpu_top_k(*arguments)
+        gaps.append(1 - scores[kept].min() / np.delete(scores, kept).max())
+        return chosen
 
     with patch.object(backend_of(cpu), "top_k", recorded):
         completion, _, expected = observe(cpu, prompt, 12, policy)
     with patch.object(backend_of(gpu), "top_k", compared):
         logits = gpu._model.logits_along(prompt, completion.token_ids, policy)
     np.testing.assert_allclose(logits, expected, atol=tolerance, rtol=0)
-    assert len(agreement) == (24 if policy == "paper" else 0)
-    assert all(share > 1 - tolerance / 4 for share in agreement)
+    assert len(gaps) == (24 if policy == "paper" else 0)
+    assert max(gaps, default=0) <= TOLERANCES[dtype].tie
 
 
 @pytest.mark.skipif(not find_spec("polygraphy"), reason="polygraphy is not installed")
@@ -165,5 +189,4 @@ def test_diff_passes(exported, long_checkpoint, backend):
     from lazyllm_tools.diff import Diff
 
     open_on_gpu(exported, backend, "float16")
-    folder = exported("tensorrt" if backend == "tensorrt" else "onnxruntime", "float16")
-    assert Diff(folder, str(long_checkpoint), backend, DEVICE).compare(None, "paper").faults == []
+    assert Diff(exported(backend, "float16"), str(long_checkpoint), backend, DEVICE).compare(None, "paper").faults == []

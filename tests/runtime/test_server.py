@@ -1,6 +1,8 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -8,9 +10,12 @@ from fastapi.testclient import TestClient
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.server.completion_request import read_request
 from samples import service
 from tests.checkpoints import CONTEXT, LAYERS, random_prompt
 from tests.commands import command
+from tests.methods import DOCUMENTS, PREAMBLE, QUESTION
 from tests.servers import running, wait_for
 
 PROMPT = "A confidential remark about the harbour at dawn"
@@ -24,7 +29,8 @@ def server(bundle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     for name in "policy.json", "default":
         (folder / name).write_text('{"cuts": [{"layer": 0, "keep": 0.1}]}')
-    with running(bundle, folder, "--threads", "1", "--max-body-mb", "0.1", "--policy", "paper") as started:
+    cors = "--cors-origin", "https://Example.com/"
+    with running(bundle, folder, "--threads", "1", "--max-body-mb", "0.1", "--policy", "paper", *cors) as started:
         yield started
         assert started.log.read_text().count("\n") == 1  # Its address, and no prompt.
 
@@ -87,11 +93,22 @@ def test_stop_seed_token_ids_and_options_that_ask_for_nothing(server, llm):
 @pytest.mark.parametrize(
     ("path", "change", "param"),
     [
-        (COMPLETIONS, {"n": 2}, "n"),
-        (COMPLETIONS, {"logprobs": 0}, "logprobs"),
-        (COMPLETIONS, {"frequency_penalty": 0.5}, "frequency_penalty"),
+        (COMPLETIONS, {"n": 129}, "n"),
+        (COMPLETIONS, {"best_of": 2}, "best_of"),
+        (COMPLETIONS, {"unknown": 2}, "unknown"),
+        (COMPLETIONS, {"logprobs": 21}, "logprobs"),
+        (COMPLETIONS, {"logprobs": True}, "logprobs"),
+        (COMPLETIONS, {"frequency_penalty": 2.5}, "frequency_penalty"),
+        (COMPLETIONS, {"repetition_penalty": 0}, "repetition_penalty"),
+        (COMPLETIONS, {"logit_bias": {"999": 1}}, "logit_bias"),
+        (COMPLETIONS, {"logit_bias": {"a": 1}}, "logit_bias"),
+        (COMPLETIONS, {"speculate": "fast"}, "speculate"),
+        (COMPLETIONS, {"cache_salt": ""}, "cache_salt"),
+        (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
+        (COMPLETIONS, {"stream_options": {"colour": 1}}, "stream_options.colour"),
         (COMPLETIONS, {"colour\ud800": 1}, "colour\ud800"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a", 5]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "prompt"),
         (COMPLETIONS, {"prompt": None}, "prompt"),
         (COMPLETIONS, {"prompt": ""}, "prompt"),
         (COMPLETIONS, {"prompt": "\ud800"}, "prompt"),
@@ -100,18 +117,24 @@ def test_stop_seed_token_ids_and_options_that_ask_for_nothing(server, llm):
         (COMPLETIONS, {"max_tokens": "5"}, "max_tokens"),
         (COMPLETIONS, {"temperature": float("nan")}, "temperature"),
         (COMPLETIONS, {"top_p": 2}, "top_p"),
-        (COMPLETIONS, {"stop": list("abcde")}, "stop"),
+        (COMPLETIONS, {"stop": list("abcde" * 13)}, "stop"),
         (COMPLETIONS, {"stream": "yes"}, "stream"),
         (COMPLETIONS, {"policy": "policy.json"}, "policy"),
         (COMPLETIONS, {"policy": {"cuts": [{"layer": 99, "keep": 0.5}]}}, "policy"),
         (COMPLETIONS, {"policy": 3}, "policy"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        (CHAT, {"documents": [5]}, "documents[0]"),
+        (CHAT, {"documents": [" "]}, "documents"),
+        (CHAT, {"documents": ["a"], "messages": MESSAGES * 2}, "documents"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]"),
-        (CHAT, {"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "function", "content": "1"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
     ],
 )
@@ -227,3 +250,100 @@ def test_the_sample_service_answers_and_reuses_its_text(bundle, llm, monkeypatch
     expected = llm.generate([{"role": "user", "content": f"{PROMPT}\n\nWhen?"}], 64)
     assert (replies[1].json()["answer"], replies[2].status_code) == (expected.text, 400)
     assert replies[1].json()["reused_tokens"] > len(PROMPT)
+
+
+def test_choices_are_the_librarys_whole_and_streamed_and_count_each_prompt_once(server, llm):
+    prompts, options = [random_prompt(9, 1), random_prompt(14, 2)], {"seed": 3, "presence_penalty": 1.5}
+    extra = {"min_p": 0.1, "repetition_penalty": 1.2}
+    expected = llm.generate_batch(prompts, 6, "paper", n=2, temperature=1, logit_bias={9: 4}, **options, **extra)
+    extra |= {"top_k": -1, "metadata": {"team": "a"}, "ignore_eos": True}
+    asked = {"model": server.model, "prompt": prompts, "n": 2, "max_tokens": 6, "logit_bias": {"9": 4}, **options}
+    whole = server.client().completions.create(**asked, extra_body=extra)
+    assert [(each.index, each.text) for each in whole.choices] == list(enumerate(each.text for each in expected))
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (23, 24)
+    texts, counting = [""] * 4, {"include_usage": True, "continuous_usage_stats": True}
+    for piece in server.client().completions.create(**asked, extra_body=extra, stream=True, stream_options=counting):
+        assert piece.usage.prompt_tokens == 23
+        for choice in piece.choices:
+            texts[choice.index] += choice.text
+    assert (texts, piece.usage.completion_tokens) == ([each.text for each in expected], 24)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_an_echo_scores_the_prompt(server, llm, max_tokens):
+    expected = llm.generate("Tide", 2, "dense", logprobs=1, prompt_logprobs=1)
+    asked = {"model": server.model, "prompt": "Tide", "temperature": 0, "max_tokens": max_tokens}
+    whole = server.client().completions.create(**asked, echo=True, logprobs=1)
+    (choice,), wanted = whole.choices, [*expected.prompt_logprobs, *expected.logprobs[:max_tokens]]
+    assert (choice.text, whole.usage.completion_tokens) == ("Tide" + expected.text * bool(max_tokens), max_tokens)
+    assert (choice.logprobs.tokens[:5], choice.logprobs.text_offset[:5]) == (["<s>", *"Tide"], [0, 0, 1, 2, 3])
+    assert choice.logprobs.token_logprobs == pytest.approx([None, *(each.logprob for each in wanted)], abs=1e-4)
+    best = [max(each.values()) for each in choice.logprobs.top_logprobs[1:]]
+    assert best == pytest.approx([max(each.top.values()) for each in wanted], abs=1e-4)
+    pieces = list(server.client().completions.create(**asked, echo=True, logprobs=1, stream=True))
+    streamed = [token for each in pieces[:-1] for token in each.choices[0].logprobs.tokens]
+    assert streamed == choice.logprobs.tokens
+
+
+def test_a_chats_logprobs_have_the_bytes_of_its_text(server):
+    asked = {"model": server.model, "messages": MESSAGES, "seed": 1, "logprobs": True, "top_logprobs": 3}
+    bias = dict.fromkeys("0123", -100)  # Special tokens are not in the text.
+    (choice,) = server.client().chat.completions.create(**asked, max_tokens=20, logit_bias=bias).choices
+    entries = choice.logprobs.content
+    assert bytes(byte for each in entries for byte in each.bytes).decode(errors="replace") == choice.message.content
+    assert [len(each.top_logprobs) for each in entries] == [3] * 20
+
+
+def test_a_named_tool_is_called_whole_and_streamed_and_its_result_is_taken(roomy_bundle, tmp_path):
+    parameters = {"properties": {"high": {"type": "boolean"}}, "required": ["high"], "additionalProperties": False}
+    named = {"type": "function", "function": {"name": "tide"}}
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": parameters}}]
+    with running(roomy_bundle, tmp_path, "--threads", "1", "--policy", "dense") as server:
+        chat, asked = server.client().chat.completions, {"model": server.model, "tools": tools, "temperature": 0}
+        (choice,) = chat.create(**asked, messages=MESSAGES, tool_choice=named).choices
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "tide")
+        assert json.loads(call.function.arguments) in ({"high": True}, {"high": False})
+        with chat.stream(**asked, messages=MESSAGES, tool_choice=named) as stream:
+            streamed = stream.get_final_completion().choices[0].message
+        assert streamed.tool_calls[0].function.arguments == call.function.arguments
+        for message in choice.message, streamed:
+            history = [*MESSAGES, message, {"role": "tool", "tool_call_id": call.id, "content": "Six."}]
+            assert chat.create(**asked, messages=history, max_tokens=2).usage.completion_tokens == 2
+
+
+def test_documents_are_answered_as_the_library_does_and_their_caches_are_kept(server, llm):
+    expected = llm.answer(QUESTION, DOCUMENTS, 2, 8, preamble=PREAMBLE)
+    messages = [{"role": "system", "content": PREAMBLE}, {"role": "user", "content": QUESTION}]
+    asked = {"model": server.model, "messages": messages, "temperature": 0, "max_tokens": 8}
+    extra = {"documents": [{"text": DOCUMENTS[0]}, *DOCUMENTS[1:]], "top_documents": 2}
+    first, again = (server.client().chat.completions.create(**asked, extra_body=extra) for _ in range(2))
+    for reply in first, again:
+        assert (reply.choices[0].message.content, reply.documents) == (expected.text, expected.documents)
+    assert first.usage.prompt_tokens_details.cached_tokens == 0 < again.usage.prompt_tokens_details.cached_tokens
+    pieces = list(server.client().chat.completions.create(**asked, extra_body=extra, stream=True))
+    assert "".join(piece.choices[0].delta.content or "" for piece in pieces) == expected.text
+    assert pieces[-1].documents == expected.documents
+
+
+def test_tokenize_the_context_length_and_cors(server, llm):
+    def tokens(**body):
+        return json.loads(server.fetch("/tokenize", json.dumps(body))[1])
+
+    assert tokens(messages=MESSAGES)["tokens"] == llm.tokenize(MESSAGES)
+    assert tokens(prompt="Hi") == {"count": 3, "max_model_len": CONTEXT, "tokens": llm.tokenize("Hi")}
+    assert [tokens(prompt=text, add_special_tokens=False)["count"] for text in ("Hi", "")] == [2, 0]
+    assert (tokens()["error"]["param"], server.client().models.list().data[0].max_model_len) == ("prompt", CONTEXT)
+    for origin, allowed in ("https://example.com", "https://example.com"), ("https://example.org", None):
+        with server.send(COMPLETIONS, "{}", Origin=origin).getresponse() as reply:
+            assert reply.headers["Access-Control-Allow-Origin"] == allowed
+
+
+def test_the_checkpoints_generation_defaults_apply_where_a_request_gives_none(bundle):
+    def options(**body):
+        settings = SimpleNamespace(model_name="m", policy=None)
+        found = read_request(json.dumps({"prompt": "Hi"} | body).encode(), False, settings, manifest).options
+        return [found.get(name) for name in ("temperature", "top_k", "top_p")]
+
+    manifest = replace(Bundle(bundle).manifest, generation_defaults={"temperature": 0.6, "top_k": 20})
+    assert (options(), options(temperature=1.5, top_k=-1, top_p=0.5)) == ([0.6, 20, None], [1.5, None, 0.5])

@@ -14,9 +14,14 @@ import torch
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends.tensorrt import backend as tensor_rt
 from lazyllm_runtime.backends.torch import memory as torch_memory
+from lazyllm_runtime.backends.torch import replays
 from lazyllm_runtime.bundle import Bundle
 from tests.checkpoints import CONTEXT, edit_json, random_prompt
-from tests.methods import assert_answer_follows_reference, assert_critiprefill_follows_reference
+from tests.methods import (
+    assert_answer_follows_reference,
+    assert_critiprefill_follows_reference,
+    assert_drafts_change_nothing,
+)
 from tests.runtime.tensorrt_stand_in import Checked, IExecutionContext, IRuntimeConfig, Runtime
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
@@ -75,7 +80,7 @@ def stand_in(built_by, pretend_gpu, monkeypatch):
         monkeypatch.setattr(tensor_rt, "import_tensorrt", lambda name: WithRuntime(real, runtime))
         monkeypatch.setattr(tensor_rt, "register_plugins", lambda trt: None)
         monkeypatch.setattr(tensor_rt, "GPU_TUNING", replace(tensor_rt.GPU_TUNING, slot_bucket=8))
-        monkeypatch.setattr(torch_memory, "capture_cuda_graph", lambda run, pool_owner: SimpleNamespace(replay=run))
+        monkeypatch.setattr(replays, "capture_cuda_graph", lambda run, pool_owner: SimpleNamespace(replay=run))
         monkeypatch.setattr(torch_memory.TorchMemory, "address", aligned_address)
         return folder, runtime
 
@@ -92,6 +97,7 @@ def test_every_call_fits_the_real_signatures_profiles_and_alignment(stand_in, mo
         assert llm.generate(random_prompt(length), 5, "paper").finish_reason == "length"
     assert_critiprefill_follows_reference(llm, model)
     assert_answer_follows_reference(llm, model)
+    assert_drafts_change_nothing(llm, random_prompt(45), EDGE_SCHEDULES["revival budget"])
     prompts = [random_prompt(20 + 9 * seed, seed) for seed in range(3)]
     alone = [llm.generate(prompt, 12, "paper").token_ids for prompt in prompts]
     assert [each.token_ids for each in llm.generate_batch(prompts, 12, "paper")] == alone

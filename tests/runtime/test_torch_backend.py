@@ -1,17 +1,21 @@
 """The torch back end on the CPU, as it is and as it is set up on a GPU."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.backends.torch import attention, replays
 from lazyllm_runtime.backends.torch import backend as pytorch
 from lazyllm_runtime.backends.torch import memory as torch_memory
 from lazyllm_runtime.backends.torch.selection import KernelSelection
 from tests.checkpoints import CONTEXT, edit_json, last_logits, random_prompt
-from tests.engines import ManualRun, backend_of, tune
+from tests.engines import backend_of, tune
+from tests.methods import assert_drafts_change_nothing
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, cuts, random_cuts
 
 
@@ -41,14 +45,14 @@ def as_on_a_gpu(bundle, emulated_kernels, monkeypatch):
 
     def capture(run, pool_owner):
         assert pool_owner is (captured[0] if captured else None)
-        captured.append(SimpleNamespace(replay=run))
+        captured.append(SimpleNamespace(replay=Mock(wraps=run)))
         return captured[-1]
 
     monkeypatch.setattr(pytorch, "open_selection", kernels)
-    monkeypatch.setattr(torch_memory, "capture_cuda_graph", capture)
+    monkeypatch.setattr(replays, "capture_cuda_graph", capture)
     llm = LLM(bundle, backend="torch")
     tune(llm, monkeypatch, slot_bucket=16, slot_block=32)
-    backend_of(llm).replays = torch_memory.Replays()
+    backend_of(llm).replays = replays.Replays(one_a_layer=False)
     return llm, captured
 
 
@@ -58,30 +62,86 @@ def test_the_loop_with_kernels_and_replays_follows_the_reference(as_on_a_gpu, mo
         assert_follows_reference(llm, model, schedule, seed=seed)
 
 
-def test_decode_is_captured_once_a_bucket(as_on_a_gpu):
+def test_a_decode_step_is_one_graph_with_its_embedding_and_head_for_a_batch_too(as_on_a_gpu, monkeypatch):
     llm, captured = as_on_a_gpu
-    llm.generate(random_prompt(16), 33, "dense")
-    assert len(captured) == 2
-    assert len(backend_of(llm).replays._graphs) == 1
+    prompts, backend, outside = [random_prompt(16, seed) for seed in range(3)], backend_of(llm), []
+    alone = [llm.generate(prompt, 33, "dense", speculate="off").token_ids for prompt in prompts]
+    for name in "_embed", "_head", "_gather", "_scatter":
+        monkeypatch.setattr(backend, name, Mock(wraps=getattr(backend, name)))
+        outside.append(getattr(backend, name))
+    llm.generate_batch(prompts, 1, "dense")
+    before, in_prefill = len(captured), [each.call_count for each in outside]
+    assert [each.token_ids for each in llm.generate_batch(prompts, 33, "dense", speculate="off")] == alone
+    assert [each.call_count for each in outside] == [2 * count for count in in_prefill]
+    assert len(captured) - before == 2  # One a bucket.
+    assert sum(graph.replay.call_count for graph in captured[before:]) == 32 - 2 * 2
 
 
-def test_a_batch_keeps_its_answers_and_sequences_that_take_turns_are_never_captured(as_on_a_gpu, monkeypatch):
+def test_revivals_and_drafts_are_padded_so_that_they_are_replayed_too(as_on_a_gpu):
     llm, captured = as_on_a_gpu
-    jobs = [(random_prompt(20, seed), 12, "dense") for seed in range(3)]
-    alone, before = [llm.generate(*job).token_ids for job in jobs], len(captured)
-    for batches in True, False:
-        monkeypatch.setattr(backend_of(llm), "batches", batches)
-        run = ManualRun(llm)
-        generations = [run.add(*job) for job in jobs]
-        run.finish()
-        assert ([each.generated for each in generations], len(captured)) == (alone, before)
+    assert_drafts_change_nothing(llm, random_prompt(60), EDGE_SCHEDULES["revival budget"], 40)
+    replayed = [graph.replay._mock_wraps.args[1] for graph in captured if graph.replay.called]
+    assert {len(batch.sources).bit_count() for batch in replayed} == {1}
+    assert any(len(set(batch.sources.tolist())) < len(batch.sources) for batch in replayed)
+
+
+def test_what_is_captured_never_reads_a_value_on_the_host(as_on_a_gpu):
+    llm, captured = as_on_a_gpu
+    llm.generate_batch([random_prompt(20), random_prompt(30)], 8, "paper")
+    called = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            called.add(operation.overloadpacket.__name__)
+            return operation(*args, **kwargs or {})
+
+    with Watching():
+        for graph in captured:
+            graph.replay()
+    assert "embedding" in called
+    assert not called & {"_local_scalar_dense", "nonzero", "lift_fresh", "equal", "masked_select"}
+
+
+def test_a_capture_that_fails_costs_only_speed(as_on_a_gpu, torch_llm, monkeypatch, caplog):
+    llm, _ = as_on_a_gpu
+    monkeypatch.setattr(replays, "capture_cuda_graph", Mock(side_effect=RuntimeError("operation not permitted")))
+    assert llm.generate([5, 6], 9, "dense").token_ids == torch_llm.generate([5, 6], 9, "dense").token_ids
+    assert caplog.text.count("without CUDA graphs") == 1
+
+
+def test_a_long_square_prefill_is_padded_for_cudnn_and_changes_nothing(torch_llm, model, monkeypatch):
+    monkeypatch.setattr(attention, "CUDNN_ROWS", 16)
+    prompt = random_prompt(75)
+    np.testing.assert_allclose(torch_llm.next_logits(prompt, "dense"), last_logits(model, prompt), atol=1e-3, rtol=0)
+
+
+def test_decodes_logits_are_not_rounded_to_half_precision():
+    query, keys = torch.full((1, 1, 1, 2), 16.0), torch.tensor([[[[16.0, 0.0], [16.0, 1 / 32]]]])  # 256 and 256.5
+    values = torch.tensor([[[[0.0, 0.0], [1.0, 1.0]]]])
+    found = attention.masked_attention(*(each.bfloat16() for each in (query, keys, values, torch.zeros(1, 2))), 1, 0)
+    assert float(found[0, 0, 0, 0]) == pytest.approx(float(torch.tensor(0.5).sigmoid()), abs=0.005)
+
+
+def test_rotary_angles_take_no_matmul_that_tf32_could_round(torch_llm):
+    with torch.profiler.profile() as profile:
+        backend_of(torch_llm)._layer_calls(None, torch.arange(5.0), 1)
+    called = {event.name for event in profile.events()}
+    assert "aten::cos" in called
+    assert not called & {"aten::bmm", "aten::mm"}
+
+
+def test_scorers_wait_for_the_device_once_a_cut(as_on_a_gpu, monkeypatch):
+    llm, _ = as_on_a_gpu
+    monkeypatch.setattr(backend_of(llm).memory, "download", download := Mock(wraps=backend_of(llm).memory.download))
+    llm.generate(random_prompt(40), 3, EDGE_SCHEDULES["revival budget"], speculate="off")
+    assert download.call_count == 3 * (2 + 1)
 
 
 def test_the_host_waits_once_a_cut_and_once_for_the_logits(as_on_a_gpu, monkeypatch):
     llm, _ = as_on_a_gpu
     memory, waits = backend_of(llm).memory, []
     download = memory.download
-    monkeypatch.setattr(memory, "download", lambda array: waits.append(len(array)) or download(array))
+    monkeypatch.setattr(memory, "download", lambda array: waits.append(array.numel()) or download(array))
     llm.generate(random_prompt(40), 3, {"cuts": cuts((1, 0.5), (3, 0.25))})
     assert waits == [19, 9, llm._model.manifest.shape.vocab_size] * 3
 

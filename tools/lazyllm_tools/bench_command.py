@@ -83,7 +83,7 @@ def bench_bundle(
     bundle = Bundle(folder)
     manifest, threads = bundle.manifest, threads or len(os.sched_getaffinity(0))
     backend, device = choose_backend(manifest, backend, device)
-    if profile and (manifest.target, backend, device) != ("onnxruntime", "onnxruntime", "cpu"):
+    if profile and (manifest.target == "tensorrt" or (backend, device) != ("onnxruntime", "cpu")):
         raise LazyLLMError("--profile needs a bundle for the onnxruntime target, run by ONNX Runtime on the CPU")
     if (requests and not clients) or (profile and clients):
         raise LazyLLMError("--requests needs --clients, and --profile is for one request at a time")

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from lazyllm_runtime import LazyLLMError
+from lazyllm_runtime.backends.choice import choose_backend
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.errors import require_number
@@ -59,7 +60,7 @@ def calibrate_bundle(
     bundle = Bundle(folder)
     require_writable(bundle)
     load = partial(Model.load, folder, EngineSettings(backend, device, threads))
-    on_cpu = device == "cpu" if device else (backend or bundle.manifest.target) != "tensorrt"
+    on_cpu = choose_backend(bundle.manifest, backend, device)[1] == "cpu"
     with progress_bar() as progress:
         budget = Budget(require_number("--time-budget", time_budget), progress)
         calibrator = Calibrator(bundle, load, on_cpu, budget)

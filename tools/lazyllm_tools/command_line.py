@@ -31,7 +31,9 @@ SpecialTokensOption = Annotated[
 BackendOption = Annotated[
     str | None, typer.Option(help="onnxruntime, tensorrt or torch. Default: the bundle's target.")
 ]
-DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: cuda for tensorrt, else cpu.")]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. Default: cuda for a GPU's bundle, else cpu.")
+]
 ThreadsOption = Annotated[int | None, typer.Option(help="CPU threads. Default: one a core.")]
 TasksOption = Annotated[
     Path | None,
@@ -48,6 +50,7 @@ def run_command(command: Callable[..., None], example: str, notes: str = "") -> 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can say what a terminal cannot show.
     logging.basicConfig(format="note: %(message)s")
+    logging.getLogger("lazyllm_export").setLevel(logging.INFO)  # It says what it chose.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():

@@ -16,7 +16,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime.backends.base import working_rows
-from lazyllm_runtime.backends.choice import open_backend
+from lazyllm_runtime.backends.choice import choose_backend, open_backend
+from lazyllm_runtime.backends.onnxruntime.sessions import read_graph
 from lazyllm_runtime.backends.torch.skeleton import Skeleton
 from lazyllm_runtime.backends.torch.weightless_model import stored_names
 from lazyllm_runtime.bundle import Bundle, w8a8
@@ -29,6 +30,7 @@ from lazyllm_runtime.pruning.policy_names import PolicyLike, resolve_policy
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_tools.diff_runners import BundleRunner, Floats, Selection, TransformersRunner, stage_names
 from lazyllm_tools.source_model import source_checkpoint, source_model
+from lazyllm_tools.tolerances import TOLERANCES, Tolerance
 
 MAX_PROMPT_TOKENS = 2048
 """The reference builds whole attention matrices."""
@@ -39,23 +41,6 @@ _DEFAULT_PROMPT = (
     "The library is shut on Mondays; its key is kept by the harbour master, who lives in the blue house. "
     "In winter the last bus meets the evening boat. Question: who keeps the key to the library? Answer:"
 )
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """Errors are shares of the largest magnitude in the token's row."""
-
-    stage: float
-    whole_model: float
-    tie: float
-    """Two scores this close, as a share of the larger, may rank either way."""
-
-
-TOLERANCES = {
-    "float32": Tolerance(1e-4, 2e-4, 1e-3),
-    "float16": Tolerance(1e-2, 3e-2, 3e-2),
-    "bfloat16": Tolerance(8e-2, 2e-1, 2e-1),
-}
 _INT8_ACTIVATIONS = Tolerance(8e-2, 3e-1, 2e-1)
 """The reference rounds its inputs as the integer kernels do, but a value near a half may go the other way."""
 _ROUNDING = {W8A8: 0.15, "int8": 0.02, "int4": 0.2}
@@ -97,7 +82,8 @@ class Diff:
     ) -> None:
         self._bundle = bundle = _InspectedBundle(folder)
         self._shape, self._tolerance = bundle.manifest.shape, TOLERANCES[bundle.manifest.dtype]
-        on_onnxruntime = bundle.manifest.target == "onnxruntime" and backend != "torch"
+        backend, device = choose_backend(bundle.manifest, backend, device)
+        on_onnxruntime = bundle.manifest.target != "tensorrt" and backend != "torch"
         rounds_in_its_graphs = bundle.manifest.precision == W8A8 and backend != "torch"
         self._integer_kernels = rounds_in_its_graphs or (on_onnxruntime and bundle.manifest.quantisation is not None)
         if self._integer_kernels:
@@ -149,8 +135,9 @@ class Diff:
         cache = np.zeros((1, shape.kv_heads, shape.max_context, shape.head_size), dtype)
         inputs = {"states": states, "rows": rows, "first_slot": np.array([0]), "key_cache": cache, "value_cache": cache}
         inputs |= dict.fromkeys(("positions", "key_positions"), rows.astype(np.float32))
-        if manifest.target == "onnxruntime":
-            inputs["masked"] = np.array([False])
+        switches = {"masked": np.array([False]), "mask_switch": np.zeros(1, np.int64)}
+        graph = read_graph(self._bundle, layer_name(layer)).graph
+        inputs |= {value.name: switches[value.name] for value in graph.input if value.name in switches}
         try:
             with path.open("x") as file, G_LOGGER.verbosity(G_LOGGER.CRITICAL):
                 save_json([inputs], file)

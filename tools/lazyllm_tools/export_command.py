@@ -20,10 +20,10 @@ def export_bundle(
     model: Annotated[str, Option(help="A Hub id, a folder or an alias. It may be a LoRA adapter, which is merged.")],
     out: Annotated[str, Option(help="The folder to write the bundle to.")],
     target: Annotated[
-        str | None, Option(help="onnxruntime or tensorrt. Default: tensorrt if this machine can run it.")
+        str | None, Option(help="tensorrt, torch or onnxruntime. Default: the first that runs on this machine's GPU.")
     ] = None,
     dtype: Annotated[
-        str | None, Option(help="float32, float16 or bfloat16. Default: float16 for tensorrt, else float32.")
+        str | None, Option(help="float32, float16 or bfloat16. Default: half precision for a GPU, else float32.")
     ] = None,
     max_context: Annotated[
         int | None, Option(help="The most tokens in a prompt and answer together. Default: the model's limit.")

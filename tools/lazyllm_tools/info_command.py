@@ -78,6 +78,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
             "kv_cache_a_token": a_token,
             "with_a_full_context": weights + a_token * manifest.shape.max_context,
         },
+        "generation_defaults": manifest.generation_defaults,
         "policies": {name: asdict(stored) for name, stored in manifest.policies.items()},
     }
 

@@ -11,7 +11,7 @@ from typer import Option
 from lazyllm_runtime import LazyLLMError
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
-from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.observer import UNOBSERVED
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.model import Model
@@ -61,6 +61,7 @@ def run_prompt(
         str | None, Option(help="The text that the answer must address. Default: found in the prompt.")
     ] = None,
     special_tokens_in_messages: SpecialTokensOption = False,
+    speculate: Annotated[str | None, Option(help="off or lookup. The answer is the same. Default: lookup.")] = None,
 ) -> None:
     """Generate from a bundle, and print the answer as it comes."""
     if prompt is not None and prompt_file is not None:
@@ -90,8 +91,9 @@ def run_prompt(
         seed=seed,
         stop=stop,
         query=query,
+        speculate=speculate,
     )
-    with model.engine.observed_by(depths if explain else Observer()):
+    with model.engine.observed_by(depths if explain else UNOBSERVED):
         for chunk in model.engine.stream(generation):
             if not as_json:
                 print(chunk.text, end="\n" if chunk.completion else "", flush=True)

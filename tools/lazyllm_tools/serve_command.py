@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -55,6 +56,13 @@ def serve_bundle(
         int | None, Option(min=1, help="End every answer at this many tokens, whatever the request asks for.")
     ] = None,
     special_tokens_in_messages: SpecialTokensOption = False,
+    cors_origin: Annotated[
+        list[str] | None, Option(help="Let pages from this origin call the server; * for any. May be repeated.")
+    ] = None,
+    documents_cache: Annotated[
+        Path | None, Option(help="A file from lazyllm-answer --write-cache, for requests whose documents it holds.")
+    ] = None,
+    documents_cache_mb: Annotated[float, Option(min=0, help="Memory for the caches of other documents.")] = 1024,
 ) -> None:
     """Serve a bundle over OpenAI's HTTP interface."""
     folder = find_bundle(folder)
@@ -74,8 +82,17 @@ def serve_bundle(
         int(require_number("--max-body-mb", max_body_mb) * 2**20),
         max_new_tokens,
         EngineSettings(
-            backend, device, threads, prefix_cache_mb, kv_cache_mb, max_sequences, special_tokens_in_messages
+            backend,
+            device,
+            threads,
+            prefix_cache_mb,
+            kv_cache_mb,
+            max_sequences,
+            special_tokens_in_messages,
+            documents_cache_mb,
+            documents_cache and documents_cache.absolute(),
         ),
+        tuple(map(_checked_origin, cors_origin or ())),
     )
 
     def announce(port: int) -> None:
@@ -97,6 +114,13 @@ def _checked_key(key: str | None) -> str | None:
     if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise LazyLLMError(f"the API key (--api-key or {_KEY_VARIABLE}) is empty, or has a space or a non-ASCII letter")
     return key
+
+
+def _checked_origin(origin: str) -> str:
+    """As a browser sends it."""
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s]+", plain := origin.strip().removesuffix("/").lower()):
+        raise LazyLLMError(f"--cors-origin takes * or an origin such as https://example.com, not {origin!r}")
+    return plain
 
 
 def main() -> None:

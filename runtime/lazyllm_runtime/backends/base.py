@@ -33,10 +33,12 @@ class Tuning:
     slot_block: int = 16
     """Caches grow by this many slots."""
     slot_bucket: int = 1
-    """For a single row, the cache's length is padded to a multiple of this, so that shapes repeat."""
+    """In decode, the cache's length is padded to a multiple of this, so that shapes repeat."""
+    row_cost: float = 0.15
+    """The share of a decode step's time that one more row adds."""
 
 
-GPU_TUNING = Tuning(chunk_rows=4096, mask_size=2**27, prefill_rows=4096, slot_block=256, slot_bucket=256)
+GPU_TUNING = Tuning(chunk_rows=4096, mask_size=2**27, prefill_rows=4096, slot_block=256, slot_bucket=256, row_cost=0.05)
 
 
 def working_rows(chunk_rows: int) -> int:
@@ -76,18 +78,15 @@ class Backend(ABC):
         return min(round_up(slots, self.tuning.slot_block), self.manifest.shape.max_context)
 
     def can_batch(self, segments: Sequence[Segment]) -> bool:
-        return self.batches and sum(map(len, segments)) <= self.tuning.chunk_rows
+        alike = len({segment.token_ids is None for segment in segments}) == 1
+        return self.batches and alike and sum(map(len, segments)) <= self.tuning.chunk_rows
 
     def embed(self, token_ids: Indices, positions: NDArray[np.float32], into: States) -> None:
-        hidden = self._states[: len(token_ids)]
-        positions = self.memory.upload(self._positions, positions)
-        self._graphs["embedding"](token_ids=self.memory.array(token_ids), positions=positions, hidden=hidden)
-        self._scatter(hidden, into)
+        self._scatter(self._embed(token_ids, positions), into)
 
     def run_layers(self, layers: range, batch: ForwardBatch) -> Array:
         """Takes the states from the Aux Caches and puts them back. Returns the last layer's queries, in a buffer."""
-        for segment, rows in zip(batch.segments, batch.rows, strict=True):
-            self._gather(segment.states, self._states[rows])
+        self._load(layers, batch)
         hidden = self._forward(layers, batch)
         for segment, rows in zip(batch.segments, batch.rows, strict=True):
             self._scatter(hidden[rows], segment.states)
@@ -130,12 +129,12 @@ class Backend(ABC):
         return self.memory.download(logits).reshape(count, -1)
 
     def importance(self, layer: int, segment: Segment, queries: Array, window: int) -> Array:
-        """[heads, filled] The mean attention of the segment's last `window` rows."""
+        """[heads, filled] The mean attention of the last `window` of `queries`, which are the segment's first rows."""
         metadata, memory = segment.metadata, self.memory
         scores = memory.zeros((self.manifest.shape.heads, len(metadata.key_positions)), "float32")
         self._graphs[self._importance_names[layer]](
             queries=queries,
-            positions=memory.array(metadata.positions[-window:]),
+            positions=memory.array(metadata.positions[: len(queries)][-window:]),
             key_cache=segment.kv_cache.pair(layer)[0],
             key_positions=memory.array(metadata.key_positions),
             scores=scores,
@@ -158,6 +157,20 @@ class Backend(ABC):
     @abstractmethod
     def _head(self, count: int, logits: Array) -> None:
         """From the first rows of `_states`, into [count x vocab]."""
+
+    def _load(self, layers: range, batch: ForwardBatch) -> None:
+        """Into the first rows of `_states`."""
+        if (token_ids := batch.ids_to_embed(layers)) is not None:
+            self._embed(token_ids, batch.positions)
+            return
+        for segment, rows in zip(batch.segments, batch.rows, strict=True):
+            self._gather(segment.states, self._states[rows])
+
+    def _embed(self, token_ids: Indices, positions: NDArray[np.float32]) -> Array:
+        hidden = self._states[: len(token_ids)]
+        positions = self.memory.upload(self._positions, positions)
+        self._graphs["embedding"](token_ids=self.memory.array(token_ids), positions=positions, hidden=hidden)
+        return hidden
 
     def _compute_queries(self, layer: int, positions: NDArray[np.float32]) -> None:
         """Those that the layer is about to have. Only CritiPrefill needs them, so each graph opens on first use."""

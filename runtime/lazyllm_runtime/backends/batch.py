@@ -1,6 +1,6 @@
 """What one call of a back end computes."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -30,6 +30,10 @@ class Segment:
     states: States
     kv_cache: KVCache
     metadata: AttentionMetadata
+    decoding: bool = False
+    """Whether it comes after the prefill, so that calls of its shape are likely to come again."""
+    token_ids: Indices | None = None
+    """If given, the rows have no states yet, and the call that runs layer 0 embeds them."""
 
     def __len__(self) -> int:
         return len(self.states)
@@ -47,6 +51,11 @@ class ForwardBatch:
     def __len__(self) -> int:
         return len(self.positions)
 
+    def ids_to_embed(self, layers: range) -> Indices | None:
+        """All the segments have them, or none."""
+        found = [segment.token_ids for segment in self.segments if segment.token_ids is not None]
+        return np.concatenate(found) if found and layers.start == 0 else None
 
-def row_slices(parts: Sequence[States] | Sequence[Segment]) -> list[slice]:
+
+def row_slices(parts: Sequence[Sized]) -> list[slice]:
     return [slice(*edges) for edges in pairwise(accumulate(map(len, parts), initial=0))]

@@ -13,9 +13,12 @@ def choose_backend(manifest: Manifest, backend: str | None, device: str | None) 
     """Fills in the defaults."""
     if backend is None:
         backend = "onnxruntime" if device == "cpu" else manifest.target
+        if (manifest.target, manifest.dtype) == ("torch", "bfloat16"):
+            backend = "torch"
     if backend not in _BACKENDS:
         raise LazyLLMError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
-    return backend, ("cuda" if backend == "tensorrt" else "cpu") if device is None else str(device)
+    on_gpu = backend == "tensorrt" or backend == manifest.target == "torch"
+    return backend, ("cuda" if on_gpu else "cpu") if device is None else str(device)
 
 
 def open_backend(
@@ -40,7 +43,7 @@ def _open(bundle: Bundle, backend: str | None, device: str | None, threads: int 
         from lazyllm_runtime.backends.onnxruntime.joined import JoinedBackend
         from lazyllm_runtime.backends.onnxruntime.stored import OnnxRuntimeBackend
 
-        joined = bundle.manifest.target == backend and not as_stored
+        joined = bundle.manifest.target != "tensorrt" and not as_stored
         return (JoinedBackend if joined else OnnxRuntimeBackend)(bundle, threads)
     if device.partition(":")[0] != "cuda":
         raise LazyLLMError(f"the {backend} back end does not run on the device {device!r}; name a GPU as 'cuda:N'")

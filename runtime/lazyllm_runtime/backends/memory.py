@@ -19,6 +19,8 @@ _DEFAULT_KV_BUDGET = 4 * 2**30
 class Memory:
     """Arrays on the host. TorchMemory puts them on a device."""
 
+    widest_float = "float64"
+
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.zeros(shape, DTYPES.get(dtype, dtype))
 

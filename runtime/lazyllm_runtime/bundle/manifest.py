@@ -16,10 +16,18 @@ FORMAT_NAME = "lazyllm-trt bundle"
 FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 HEAD_ROWS = 64
-TARGETS = ("onnxruntime", "tensorrt")
+TARGETS = ("onnxruntime", "tensorrt", "torch")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 W8A8 = "w8a8"
 QUANTISED_BITS = {W8A8: 8, "int8": 8, "int4": 4}
+GENERATION_DEFAULTS = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (0, 2**24),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+}
+"""The least and the most of each."""
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float16": np.dtype(np.float16),
@@ -108,6 +116,8 @@ class Manifest:
     """The most rows whose logits the head gives in one call."""
     release: str = field(default_factory=str)
     """The one that exported it. Empty before 0.2.0."""
+    generation_defaults: dict[str, Any] = field(default_factory=dict)
+    """The checkpoint's own sampling settings. Only the server uses them."""
 
     @property
     def precision(self) -> str:
@@ -141,6 +151,11 @@ def importance_names(attention: Sequence[Attention]) -> dict[Attention, str]:
 def graph_names(attention: Sequence[Attention]) -> list[str]:
     layers = [name(index) for name in (layer_name, queries_name) for index in range(len(attention))]
     return ["embedding", "head", *importance_names(attention).values(), "top_k", "merge", *layers]
+
+
+def is_generation_default(name: str, value: Any) -> bool:
+    least, most = GENERATION_DEFAULTS.get(name, (1, 0))
+    return type(value) in ((int,) if name == "top_k" else (int, float)) and bool(least <= value <= most)
 
 
 def manifest_from_json(content: Any) -> Manifest:
@@ -179,6 +194,9 @@ def _check_values(manifest: Manifest) -> None:
             raise ValueError(f"{name} is {size}")
     if not 0 < manifest.head_rows <= HEAD_ROWS:
         raise ValueError(f"head_rows is {manifest.head_rows}")
+    for name, value in manifest.generation_defaults.items():
+        if not is_generation_default(name, value):
+            raise ValueError(f"generation_defaults has {reprlib.repr(value)} for {name}")
     if manifest.quantisation and manifest.precision not in QUANTISED_BITS:
         raise ValueError(f"bits is {manifest.quantisation.bits}, as in {manifest.precision}")
     # The package is imported by this name.

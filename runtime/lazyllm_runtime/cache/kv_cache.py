@@ -45,6 +45,11 @@ class KVCache(ABC):
         for layer, pair in zip(layers, into, strict=True):
             pair[0], pair[1] = (cache[0, :, slots.start : slots.stop] for cache in self.pair(layer))
 
+    def copy_from(self, other: "KVCache", layers: range, slots: int) -> None:
+        for layer in layers:
+            for own, source in zip(self.pair(layer), other.pair(layer), strict=True):
+                own[:, :, :slots] = source[:, :, :slots]
+
     def write(self, layers: range, first_slot: int, keys_and_values: Array) -> None:
         for layer, pair in zip(layers, keys_and_values, strict=True):
             for cache, part in zip(self.pair(layer), pair, strict=True):

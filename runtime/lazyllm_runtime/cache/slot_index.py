@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.backends.memory import Array, Indices
+from lazyllm_runtime.backends.memory import Array, Indices, round_up
 
 HIDDEN = np.finfo(np.float32).max
 """The position given to a slot that no row may see: it lies in every row's future."""
@@ -25,6 +25,11 @@ class AttentionMetadata:
     """[first_slot + rows] A row sees the slots whose position is at most its own."""
     masked: bool
     """False if each row sees exactly the slots up to its own, so that a causal kernel needs no mask."""
+
+    def padded_key_positions(self, bucket: int, capacity: int) -> NDArray[np.float32]:
+        """With hidden slots up to a multiple of `bucket`, so that shapes repeat."""
+        filled = len(self.key_positions)
+        return np.append(self.key_positions, np.full(min(round_up(filled, bucket), capacity) - filled, HIDDEN))
 
     def needs_mask(self, sliding_window: int) -> bool:
         """A kernel's own window counts slots, which is right if they are consecutive positions, or all within reach."""

@@ -74,30 +74,20 @@ class Engine:
         return self.results([request])[0]
 
     def results(self, requests: Sequence[Request[Output]]) -> list[Output]:
-        """The first failure ends them all. A few go in at a time, so that other callers get their turn."""
+        """The first failure ends them all."""
         ended: SimpleQueue[tuple[int, Output | Exception]] = SimpleQueue()
         found: dict[int, Output] = {}
-        unsent = enumerate(requests)
 
         def deliver(index: int, outcome: Output | Exception, last: bool) -> None:
             if last:
                 ended.put((index, outcome))
 
-        def send(count: int) -> None:
-            for index, request in islice(unsent, count):
-                request.deliver = partial(deliver, index)
-                self._submit(request)
-
         self._turn_to(requests)
-        try:
-            send(2 * self.scheduler.max_sequences)
+        with self._sending(requests, deliver) as send_another:
             while len(found) < len(requests):
                 index, outcome = ended.get()
                 found[index] = _unless_failed(outcome)
-                send(1)
-        finally:
-            for request in requests:
-                request.abandoned = True
+                send_another()
         return [found[index] for index in range(len(requests))]
 
     def stream(self, request: Request[Output]) -> Generator[Output, None, None]:
@@ -107,7 +97,7 @@ class Engine:
         turn = self._turn_to(request)
         request.reader_is_behind = lambda: unread.qsize() >= (_READ_AHEAD if turn == [id(request)] else 1)
         try:
-            self._submit(request)
+            self._submit([request])
             last = False
             while not last:
                 self.check_open()
@@ -120,26 +110,41 @@ class Engine:
         finally:
             request.abandoned = True
 
-    async def astream(self, request: Request[Output]) -> AsyncGenerator[Output, None]:
-        """The request runs ahead of its reader to the end, and so gives up its memory however slow that is."""
+    async def astream(self, requests: Sequence[Request[Output]]) -> AsyncGenerator[tuple[int, Output], None]:
+        """With each one's index. They run ahead of the reader to the end, and so give up their memory however slow."""
         loop = asyncio.get_running_loop()
-        unread: asyncio.Queue[tuple[Output | Exception, bool]] = asyncio.Queue()
+        unread: asyncio.Queue[tuple[int, Output | Exception, bool]] = asyncio.Queue()
 
-        def deliver(outcome: Output | Exception, last: bool) -> None:
+        def deliver(index: int, outcome: Output | Exception, last: bool) -> None:
             try:
-                loop.call_soon_threadsafe(unread.put_nowait, (outcome, last))
+                loop.call_soon_threadsafe(unread.put_nowait, (index, outcome, last))
             except RuntimeError:  # The loop has closed.
-                request.abandoned = True
+                requests[index].abandoned = True
 
-        request.deliver = deliver
+        with self._sending(requests, deliver) as send_another:
+            left = len(requests)
+            while left:
+                index, outcome, last = await unread.get()
+                output = _unless_failed(outcome)
+                if last:
+                    left -= 1
+                    send_another()
+                yield index, output
+
+    @contextmanager
+    def _sending(
+        self, requests: Sequence[Request[Output]], deliver: Callable[[int, Output | Exception, bool], None]
+    ) -> Iterator[Callable[[], None]]:
+        """A few go in at a time, so that other callers get their turn. All are abandoned at the end."""
+        for index, request in enumerate(requests):
+            request.deliver = partial(deliver, index)
+        unsent = iter(requests)
         try:
-            self._submit(request)
-            last = False
-            while not last:
-                outcome, last = await unread.get()
-                yield _unless_failed(outcome)
+            self._submit(list(islice(unsent, 2 * self.scheduler.max_sequences)))
+            yield lambda: self._submit(list(islice(unsent, 1)))
         finally:
-            request.abandoned = True
+            for request in requests:
+                request.abandoned = True
 
     def _turn_to(self, awaited: object) -> list[int]:
         """Returns a cell that always holds the id of what this thread last waited for.
@@ -151,10 +156,13 @@ class Engine:
         cell[0] = id(awaited)
         return cell
 
-    def _submit(self, request: Request[Any]) -> None:
-        self.scheduler.pool.require_room(request.prompt.plan)
-        request.stopwatch.start()
-        self._arrivals.append(request)
+    def _submit(self, requests: Sequence[Request[Any]]) -> None:
+        if not requests:
+            return
+        for request in requests:
+            self.scheduler.pool.require_room(request.prompt.plan)
+            request.stopwatch.start()
+        self._arrivals.extend(requests)  # At once, so that they can share a prefill.
         self.check_open()  # Or `close` may have missed it.
         self._wake()
 

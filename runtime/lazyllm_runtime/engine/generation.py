@@ -1,53 +1,57 @@
-"""A request for text: sample, detokenise, stop, and count the work."""
+"""A request for text: draft, verify, and count the work."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.decoding.decoder import Decoder
 from lazyllm_runtime.engine.prompt import PlannedPrompt
-from lazyllm_runtime.engine.request import Request, require_finite
-from lazyllm_runtime.engine.sampling import Sampler
+from lazyllm_runtime.engine.request import Request, prompt_logprobs, require_finite
 from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_runtime.engine.work import Computation
-from lazyllm_runtime.results import Chunk, Completion, Stats
-from lazyllm_runtime.text.detokeniser import TextStream
+from lazyllm_runtime.results import Chunk, Completion, Logprob, Stats
 
 
 class Generation(Request[Chunk]):
-    def __init__(
-        self,
-        prompt: PlannedPrompt,
-        sampler: Sampler,
-        text: TextStream,
-        end_token_ids: Collection[int],
-        cancel: threading.Event | None,
-        spent_s: float,
-    ) -> None:
+    def __init__(self, prompt: PlannedPrompt, decoder: Decoder, cancel: threading.Event | None, spent_s: float) -> None:
         super().__init__(prompt, cancel, spent_s)
-        self._sampler, self._text, self._end_token_ids = sampler, text, end_token_ids
-        self._ttft_s, self._reused_tokens = 0.0, 0
+        self.amend: Callable[[Completion], Completion] = lambda completion: completion
+        """For a caller that knows more of how the prompt was made."""
+        self.prompt_logprobs: list[Logprob] | None = None
+        self._decoder, self._draft = decoder, list[int]()
+        self._ttft_s, self._reused_tokens, self._drafted, self._accepted = 0.0, 0, 0, 0
 
-    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[Chunk | None]:
-        logits = yield from sequence.step(token_ids)
+    def next_tokens(self, sequence: Sequence, row_cost: float | None) -> Indices:
+        tokens, self._draft = super().next_tokens(sequence, row_cost), []
+        is_newest = sequence.length == len(self.prompt.token_ids) + len(self.generated) - 1
+        if self.generated and is_newest and row_cost is not None:
+            self._draft = self._decoder.draft(sequence.most_drafts, row_cost)
+        return np.append(tokens, self._draft) if self._draft else tokens
+
+    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[list[Chunk]]:
+        rows = yield from sequence.step(token_ids, len(self._draft))
         if self.is_catching_up(sequence):
-            return None
-        token, shown = self._sampler(require_finite(logits)), len(self._text.text)
-        self.generated.append(token)
-        ended = token in self._end_token_ids
-        if not ended or token in self._text.watched:
-            self._text.push(token)
-        if len(self.generated) == 1:
+            return []
+        if not self.generated:
+            if (top := self._decoder.top_prompt_logprobs) is not None:
+                self.prompt_logprobs = yield from prompt_logprobs(sequence, top)
             self._ttft_s, self._reused_tokens = self.stopwatch.seconds, sequence.reused_tokens
-        self.finished = ended or self._text.stopped or len(self.generated) > self.prompt.plan.decode_steps
-        completion = self._completion(sequence, ended) if self.finished else None
-        return Chunk(self._text.text[shown:], token, completion)
-
-    def _completion(self, sequence: Sequence, ended: bool) -> Completion:
-        stats = self._stats(sequence)
-        self._text.finish()
-        return Completion(self._text.text, self.generated, "stop" if ended or self._text.stopped else "length", stats)
+        # Each token is chosen as it would be without drafts. A row counts only if the guess before it was right.
+        chunks: list[Chunk] = []
+        for logits, guess in zip(rows, [*self._draft, None], strict=False):
+            chunks.append(self._decoder.next_chunk(require_finite(logits)))
+            self.generated.append(chunks[-1].token_id)
+            if self._decoder.finished or self.generated[-1] != guess:
+                break
+        sequence.accept(rows[1 : len(chunks)])
+        self._drafted, self._accepted = self._drafted + len(self._draft), self._accepted + len(chunks) - 1
+        if self._decoder.finished:
+            completion = self._decoder.completion(self._stats(sequence), self.prompt_logprobs)
+            chunks[-1], self.finished = replace(chunks[-1], completion=self.amend(completion)), True
+        return chunks
 
     def _stats(self, sequence: Sequence) -> Stats:
         plan, reused = self.prompt.plan, self._reused_tokens
@@ -56,5 +60,5 @@ class Generation(Request[Chunk]):
             stage.prefill_tokens - reused * (stage is plan.stages[0]) for stage in plan.stages for _ in stage.layers
         ]
         work = int(np.sum(sequence.depth[: plan.prompt_tokens])) - reused * reused_layers
-        computed = work / (count * len(prefill))
-        return Stats(self._ttft_s, self.stopwatch.seconds, count, prefill, computed, reused, plan.route, reused_layers)
+        times, drafts = (self._ttft_s, self.stopwatch.seconds), (self._drafted, self._accepted)
+        return Stats(*times, count, prefill, work / (count * len(prefill)), reused, plan.route, reused_layers, *drafts)

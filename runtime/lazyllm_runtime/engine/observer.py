@@ -19,6 +19,8 @@ class Observer:
 
     every_layer = False
     """Whether `computed` is called for each layer alone, which is slower."""
+    allows_drafts = False
+    """If so, `embedded` and `computed` also see guesses that turn out wrong, and a step may give several tokens."""
 
     def embedded(self, sequence: "Sequence", tokens: Indices, token_ids: Indices) -> None:
         pass
@@ -32,8 +34,15 @@ class Observer:
         pass
 
     def stepped(self, sequence: "Sequence", logits: NDArray[np.float32]) -> None:
-        pass
+        """Once for each token."""
 
     def selecting(self) -> AbstractContextManager[object]:
         """Wraps scoring and ranking."""
         return nullcontext()
+
+
+class _Nobody(Observer):
+    allows_drafts = True
+
+
+UNOBSERVED: Observer = _Nobody()

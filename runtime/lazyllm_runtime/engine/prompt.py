@@ -25,6 +25,10 @@ class PlannedPrompt:
     """If not 0, 1, 2... Such a prompt neither uses nor fills the prefix cache."""
     prefixes: Sequence[CachedPrefix] = ()
     """With `positions`, the start of the prompt, already computed."""
+    salt: int = 0
+    """Prompts share a cached prefix only if they have the same. Under 2**39."""
+    computes_every_token: bool = False
+    """So it takes nothing from the prefix cache."""
 
     @cached_property
     def token_ids(self) -> Indices:
@@ -42,15 +46,19 @@ class PlannedPrompt:
         given = np.arange(len(self.token_ids)) if self.positions is None else self.positions
         return np.append(given, given[-1] + 1 + np.arange(self.plan.decode_steps)).astype(np.float32)
 
+    def salted(self, token_ids: Indices) -> Indices:
+        """As the prefix cache knows them. A vocabulary has at most 2**24."""
+        return token_ids + (self.salt << 24)
+
     def shareable_ids(self) -> Indices:
-        """The start of the prompt on which the first stage does what it would under any other policy."""
+        """The start of the prompt on which the first stage does what it would under any other policy, salted."""
         if self.positions is not None:
             return self.token_ids[:0]
         sparse = self.plan.sparse_segments(len(self.token_ids))
-        return self.token_ids[: sparse.start] if sparse else self.token_ids
+        return self.salted(self.token_ids[: sparse.start] if sparse else self.token_ids)
 
     def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Sequence[CachedPrefix]:
-        if self.positions is not None or prefix_cache is None:
+        if self.positions is not None or prefix_cache is None or self.computes_every_token:
             return self.prefixes
         reusable = max(0, len(self.token_ids) - self.plan.observation_window)
         return prefix_cache.find(self.plan.stages[0].layers.stop, self.shareable_ids()[:reusable])

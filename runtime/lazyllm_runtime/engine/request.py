@@ -4,6 +4,7 @@ import reprlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Generic, TypeVar
 
@@ -12,10 +13,12 @@ from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.cache.aux_cache import MOST_STEP_TOKENS
+from lazyllm_runtime.decoding.logprobs import logprob_of
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.sequence import Sequence
-from lazyllm_runtime.engine.work import Computation
+from lazyllm_runtime.engine.work import Computation, HeadWork
 from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
+from lazyllm_runtime.results import Logprob
 
 Output = TypeVar("Output")
 Logits = NDArray[np.float32]
@@ -53,8 +56,11 @@ class Request(ABC, Generic[Output]):
             raise RequestCancelledError("the request was cancelled")
         check_cancelled(self._cancel)
 
-    def next_tokens(self, sequence: Sequence) -> Indices:
-        """After the request was set aside, a new sequence catches up on the tokens that were generated."""
+    def next_tokens(self, sequence: Sequence, row_cost: float | None) -> Indices:
+        """After the request was set aside, a new sequence catches up on the tokens that were generated.
+
+        `row_cost` is the share of a step that a drafted row would add, or None if there is no room for one.
+        """
         if not sequence.length:
             return self.prompt.token_ids
         # Each token selects for itself where revival is on, so there they go one at a time, as they first did.
@@ -67,7 +73,7 @@ class Request(ABC, Generic[Output]):
         return sequence.length < len(self.prompt.token_ids) + len(self.generated)
 
     @abstractmethod
-    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[Output | None]:
+    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[list[Output]]:
         """Step the sequence. Then, unless it is catching up, append to `generated` or set `finished`."""
 
 
@@ -78,14 +84,26 @@ class Scripted(Request[None]):
         super().__init__(prompt)
         self._choose = choose
 
-    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[None]:
-        logits = yield from sequence.step(token_ids)
+    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[list[None]]:
+        (logits,) = yield from sequence.step(token_ids)
         if not self.is_catching_up(sequence):
             token = self._choose(logits)
             if token is None or len(self.generated) == self.prompt.plan.decode_steps:
                 self.finished = True
             else:
                 self.generated.append(token)
+        return [None] * self.finished
+
+
+def prompt_logprobs(sequence: Sequence, top: int) -> Computation[list[Logprob]]:
+    """After a dense prefill, of each token that it computed but the first."""
+    found: list[Logprob] = []
+    rows, last = sequence.backend.head_rows, sequence.length - 1
+    for start in range(sequence.reused_tokens, last, rows):
+        tokens = np.arange(start, min(start + rows, last))
+        logits = require_finite((yield HeadWork(sequence.states(tokens))))
+        found += map(partial(logprob_of, top=top), sequence.prompt.token_ids[tokens + 1].tolist(), logits)
+    return found
 
 
 def check_cancelled(cancel: threading.Event | None) -> None:

@@ -89,7 +89,9 @@ class Runner:
 
     def _can_join_head(self, works: Sequence[LayerWork], stop: int) -> bool:
         ready = all(work.head_follows and work.layers.stop == stop for work in works)
-        return ready and self._backend.joins_head and len(works) <= self._backend.head_rows
+        return (
+            ready and self._backend.joins_head and sum(len(work.segment) for work in works) <= self._backend.head_rows
+        )
 
     def _run_layers(self, stops: Sequence[int], batch: dict[Task, LayerWork]) -> int:
         works = list(batch.values())

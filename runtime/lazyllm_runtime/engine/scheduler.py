@@ -9,7 +9,7 @@ from typing import Any
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.cache.kv_pool import KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
-from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.observer import UNOBSERVED
 from lazyllm_runtime.engine.request import Request
 from lazyllm_runtime.engine.runner import Runner, Task
 from lazyllm_runtime.engine.sequence import Sequence
@@ -43,7 +43,7 @@ class Scheduler:
     def __init__(self, backend: Backend, pool: KVPool, prefix_cache: PrefixCache | None, max_sequences: int) -> None:
         self.backend, self.pool, self.prefix_cache = backend, pool, prefix_cache
         self._warm_prefixes = WarmPrefixes(prefix_cache, backend.manifest.shape.layers) if prefix_cache else None
-        self.observer = Observer()
+        self.observer = UNOBSERVED
         self._runner, self.max_sequences = Runner(backend), max_sequences
         self.waiting: list[_Entry] = []
         self.running: list[_Entry] = []
@@ -51,14 +51,18 @@ class Scheduler:
         self.queue_length = 0
         """Those left waiting by the latest step. Other threads may read these two."""
         self._arrivals = 0
+        self._replanned: tuple[Any, Any] = None, None
+        """The latest prompt as it came, and as it is to be run."""
         self._clock = self._decode_due = 0
         """In rows x layers of prefill."""
 
     def add(self, request: Request[Any]) -> None:
-        if self._warm_prefixes:
-            warm = self._warm_prefixes.plan_for(request.prompt)
-            if self.pool.most_bytes(warm) <= self.pool.budget_bytes:
-                request.prompt = replace(request.prompt, plan=warm)
+        if self._warm_prefixes and request.prompt.plan.policy.routing:
+            if request.prompt is not self._replanned[0]:  # Requests that share a prompt go on sharing it.
+                warm = self._warm_prefixes.plan_for(request.prompt)
+                fits = self.pool.most_bytes(warm) <= self.pool.budget_bytes
+                self._replanned = request.prompt, replace(request.prompt, plan=warm) if fits else request.prompt
+            request.prompt = self._replanned[1]
         plan, work = request.prompt.plan, request.prompt.prefill_work(self.prefix_cache)
         self._arrivals += 1
         insort(self.waiting, _Entry(self._clock + _PATIENCE * work, self._arrivals, request, plan.prefill_slots()))
@@ -123,8 +127,11 @@ class Scheduler:
     def _start_prefills(self) -> list[Task]:
         """The most urgent, and short ones with it. A prefill that starts late finds more in the prefix cache."""
         tasks: list[Task] = []
-        rows = 0
+        rows, prompts = 0, list[object]()
         for entry in self._prefilling():
+            if any(entry.request.prompt is prompt for prompt in prompts) and not _has_begun(entry):
+                continue  # It will be forked.
+            prompts.append(entry.request.prompt)
             rows += entry.request.prompt.plan.prompt_tokens
             if tasks and rows > _SHARED_PREFILL_ROWS:
                 break
@@ -139,7 +146,7 @@ class Scheduler:
             return
         with self._ending_on_failure(entry), self.backend.memory.active():
             entry.request.stopwatch.start()
-            token_ids = entry.request.next_tokens(sequence)
+            token_ids = entry.request.next_tokens(sequence, self._row_cost())
             entry.slots = sequence.slots_after(len(token_ids))
             while not self.pool.reserve(sequence.caches, entry.slots):
                 self._set_aside((self._paused() or self.running)[-1])
@@ -147,14 +154,33 @@ class Scheduler:
                     return
             entry.task = Task(entry.request.step(sequence, token_ids), self.backend)
 
+    def _row_cost(self) -> float | None:
+        """A drafted row slows every sequence of its batch, for the sake of one."""
+        count, cost = len(self.running), self.backend.tuning.row_cost
+        if count > 1 and (self.waiting or count >= self.max_sequences):
+            return None
+        return count * cost / (1 + (count - 1) * cost)
+
     def _end_step(self, entry: _Entry, task: Task) -> None:
-        request, entry.task, entry.prefilled = entry.request, None, True
-        if task.error or request.finished:
-            self._end(entry, task.error or task.result)
-        elif task.result is not None:
-            request.deliver(task.result, False)
-            if request.reader_is_behind():
-                request.stopwatch.stop()
+        request, was_prefill, entry.task, entry.prefilled = entry.request, not entry.prefilled, None, True
+        if task.error:
+            return self._end(entry, task.error)
+        if was_prefill:
+            self._fork(entry)
+        for output in task.result[: -1 if request.finished else None]:
+            request.deliver(output, False)
+        if request.finished:
+            self._end(entry, task.result[-1])
+        elif request.reader_is_behind():
+            request.stopwatch.stop()
+
+    def _fork(self, source: _Entry) -> None:
+        """Requests with the very same prompt, as for `n` answers, share its prefill."""
+        for entry in self._prefilling():
+            if entry.request.prompt is source.request.prompt and not _has_begun(entry):
+                assert entry.sequence and source.sequence
+                with self._ending_on_failure(entry), self.backend.memory.active():
+                    entry.sequence.fork_from(source.sequence)
 
     def _decoding(self) -> list[Task]:
         return [entry.task for entry in self.running if entry.prefilled and entry.task and entry.task.work]
@@ -193,3 +219,7 @@ class Scheduler:
             yield
         except Exception as error:
             self._end(entry, error)
+
+
+def _has_begun(entry: _Entry) -> bool:
+    return bool(entry.task or (entry.sequence and entry.sequence.length))

@@ -23,6 +23,8 @@ from lazyllm_runtime.pruning.selection import make_selector
 
 Mask = NDArray[np.bool_]
 
+_MOST_DRAFTS = 15
+
 
 class Sequence:
     def __init__(
@@ -37,15 +39,23 @@ class Sequence:
         self._prefix_cache, self._observer = prefix_cache, observer
         self._positions = prompt.all_positions()
         self._slots = {stage: SlotIndex(self._positions) for stage in self.plan.stages}
-        self._selector = make_selector(self.plan, prompt.token_ids, prompt.tokenizer)
+        self._selector = make_selector(self.plan, prompt.token_ids, prompt.tokenizer, backend.memory)
         self.depth = np.zeros(len(self._positions), np.int64)
         """How many layers each token has passed."""
         self.length = self.reused_tokens = 0
-        self._prefilling = True
+        self._prefilling, self._drafted = True, 0
+        self._unembedded: Indices | None = None
+        self._first_logits: NDArray[np.float32] | None = None
 
-    def step(self, token_ids: Indices) -> Computation[NDArray[np.float32]]:
-        """Append the prompt, or generated tokens, and return the logits [vocab] of the next token."""
-        self._append(token_ids)
+    def step(self, token_ids: Indices, drafted: int = 0) -> Computation[NDArray[np.float32]]:
+        """Append the prompt, or generated tokens, of which the last `drafted` are guesses.
+
+        Returns the logits [rows, vocab] after the last sure token, and after each guess that could be checked.
+        """
+        if self._prefilling and self._first_logits is not None:  # It was forked.
+            self._prefilling = False
+            return self._first_logits
+        self._append(token_ids, drafted)
         depth = self.depth[: self.length]
         # 1. Select every token.
         selected = np.ones(self.length, np.bool_)
@@ -57,10 +67,35 @@ class Sequence:
             # 3. At a cut, keep the tokens that score best. The states of the others stay in the Aux Cache.
             if stage.keep_count is not None:
                 self._prune(stage, selected)
-        # 4. Predict from the newest token.
-        logits: NDArray[np.float32] = (yield HeadWork(self.states(np.array([self.length - 1]))))[0]
-        self._end_step(logits)
-        return logits
+        # 4. Predict from the newest tokens.
+        return (yield from self._predict())
+
+    @property
+    def most_drafts(self) -> int:
+        """0 where each step selects afresh, since drafts share their step's selection."""
+        selects_afresh = self.plan.cut_layers and self.plan.policy.revive is None
+        if selects_afresh or not self._observer.allows_drafts:
+            return 0
+        return min(_MOST_DRAFTS, self.backend.head_rows - 1)
+
+    def fork_from(self, other: "Sequence") -> None:
+        """Take a copy of the prefill that `other` has just done for the same prompt."""
+        for stage, slots in other._slots.items():
+            self.caches.kv_cache.copy_from(other.caches.kv_cache, stage.layers, slots.filled)
+            self._slots[stage].append(slots.tokens, np.ones(other.length, np.bool_))
+        self.caches.aux_cache.states[: other.length] = other.caches.aux_cache.states[: other.length]
+        self.depth[:], self.length, self.reused_tokens = other.depth, other.length, other.reused_tokens
+        self._selector, self._first_logits = other._selector.copy(), other._first_logits
+
+    def accept(self, logits: NDArray[np.float32]) -> None:
+        """Keep the step's first drafts, which gave these logits. The others are in the last slots of every stage."""
+        rejected = self._drafted - len(logits)
+        for slots in self._slots.values():
+            slots.filled -= rejected
+        self.length -= rejected
+        self.depth[self.length : self.length + rejected] = 0
+        for row in logits:
+            self._observer.stepped(self, row)
 
     def states(self, tokens: Indices) -> States:
         return States(self.caches.aux_cache, self.caches.aux_cache.rows(tokens))
@@ -72,19 +107,25 @@ class Sequence:
         filled = [slots.filled for slots in self._slots.values()]
         return self.plan.slots_after(filled, self.length - self.plan.prompt_tokens, new_tokens)
 
-    def _append(self, token_ids: Indices) -> None:
-        first = self.length
+    def _append(self, token_ids: Indices, drafted: int) -> None:
+        first, self._drafted = self.length, drafted
         if self._prefilling:
             self._adopt_prefix()
+        # A decode step embeds in the call that runs its layers, unless an observer wants the states.
+        self._unembedded = None if self._prefilling or self._observer.every_layer else token_ids
         for tokens in _chunks(np.arange(self.length, first + len(token_ids)), self.backend.tuning.chunk_rows):
-            self.backend.embed(token_ids[tokens - first], self._positions[tokens], self.states(tokens))
+            if self._unembedded is None:
+                self.backend.embed(token_ids[tokens - first], self._positions[tokens], self.states(tokens))
             self._observer.embedded(self, tokens, token_ids[tokens - first])
         self.length = first + len(token_ids)
 
     def _compute(self, stage: Stage, tokens: Indices, selected: Mask) -> Computation[None]:
         slots = self._slots[stage]
         for chunk, blocks in self._stage_chunks(slots.filled, tokens):
-            segment = Segment(self.states(chunk), self.caches.kv_cache, slots.append(chunk, selected))
+            ids = None if self._unembedded is None or stage.layers.start else self._unembedded[chunk - self.length]
+            metadata = slots.append(chunk, selected)
+            segment = Segment(self.states(chunk), self.caches.kv_cache, metadata, not self._prefilling, ids)
+            all_predict = not self._prefilling and len(tokens) == len(chunk) == 1 + self._drafted
             scoring, start = chunk[-1] == tokens[-1], stage.layers.start
             for layer in stage.layers:
                 # A call gives only its last layer's queries, so one ends at each layer that a scorer reads.
@@ -93,11 +134,11 @@ class Sequence:
                     continue
                 layers, start = range(start, layer + 1), layer + 1
                 sparse = blocks and layer > 0 and not self.backend.manifest.attention[layer].sliding_window
-                choose = partial(blocks.choose, layer, segment.metadata.first_slot) if blocks and sparse else None
-                head_follows = not self._prefilling and len(tokens) == 1 and start == self.backend.manifest.shape.layers
+                choose = partial(blocks.choose, layer, metadata.first_slot) if blocks and sparse else None
+                head_follows = all_predict and start == self.backend.manifest.shape.layers
                 queries = yield LayerWork(layers, segment, choose, head_follows)
-                attention = AttentionView(self.backend, layer, segment, queries, slots)
-                self._observer.computed(self, layers, segment.metadata, attention)
+                attention = AttentionView(self.backend, layer, segment, queries, slots, self._drafted)
+                self._observer.computed(self, layers, metadata, attention)
                 if read:
                     with self._observer.selecting():
                         self._selector.read(attention)
@@ -113,17 +154,22 @@ class Sequence:
             selected[chosen] = True
         self._observer.selected(self, stage.layers[-1], candidates, chosen)
 
-    def _end_step(self, logits: NDArray[np.float32]) -> None:
-        self._prefilling = False
+    def _predict(self) -> Computation[NDArray[np.float32]]:
+        tokens = np.arange(self.length - 1 - self._drafted, self.length)
+        logits: NDArray[np.float32] = yield HeadWork(self.states(tokens))
+        if (sound_drafts := self._selector.sound_drafts) is not None:
+            logits = logits[: 1 + sound_drafts]
+        self._first_logits, self._prefilling = logits if self._prefilling else None, False
         self._selector.next_step()
-        self._observer.stepped(self, logits)
+        self._observer.stepped(self, logits[0])
+        return logits
 
     def _stage_chunks(self, filled: int, tokens: Indices) -> Iterator[tuple[Indices, CriticalBlocks | None]]:
         """Each with what chooses its keys, if its attention is block-sparse."""
         tuning, policy = self.backend.tuning, self.plan.policy
         size = tuning.chunk_rows
         if not self._prefilling:  # Revived tokens need a mask.
-            size = max(1, min(size, tuning.mask_size // (filled + len(tokens))))
+            size = max(1 + self._drafted, min(size, tuning.mask_size // (filled + len(tokens))))
         elif policy.critiprefill and (segments := self.plan.sparse_segments(filled + len(tokens))):
             blocks = CriticalBlocks(policy.critiprefill, self.backend.memory, policy.protect_first)
             yield from ((chunk, None) for chunk in _chunks(tokens[: segments.start - filled], size))

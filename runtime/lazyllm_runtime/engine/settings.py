@@ -1,5 +1,6 @@
 """How a model is to be loaded: the keyword arguments of `LLM`."""
 
+import os
 from dataclasses import dataclass
 
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_number
@@ -17,10 +18,13 @@ class EngineSettings:
     kv_cache_mb: float | None = None
     max_sequences: int = DEFAULT_MAX_SEQUENCES
     special_tokens_in_messages: bool = False
+    documents_cache_mb: float = 0
+    documents_cache: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        if require_number("prefix_cache_mb", self.prefix_cache_mb) < 0:
-            raise LazyLLMError(f"prefix_cache_mb must be at least 0, not {self.prefix_cache_mb}")
+        for name in "prefix_cache_mb", "documents_cache_mb":
+            if require_number(name, getattr(self, name)) < 0:
+                raise LazyLLMError(f"{name} must be at least 0, not {getattr(self, name)}")
         if self.kv_cache_mb is not None and require_number("kv_cache_mb", self.kv_cache_mb) <= 0:
             raise LazyLLMError(f"kv_cache_mb must be above 0, not {self.kv_cache_mb}")
         require_integer("max_sequences", self.max_sequences, 1, MOST_SEQUENCES)

@@ -20,7 +20,7 @@ class LayerWork:
     choose_slots: ChooseSlots | None = None
     """For block-sparse attention, in a single layer."""
     head_follows: bool = False
-    """Whether it is one row, whose logits are the next thing asked for and the last use of its state."""
+    """Whether its rows' logits are the next thing asked for, and the last use of their states."""
 
 
 @dataclass(frozen=True)

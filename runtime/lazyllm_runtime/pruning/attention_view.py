@@ -12,20 +12,23 @@ from lazyllm_runtime.cache.slot_index import SlotIndex
 class AttentionView:
     """`queries` is in the back end's buffer, so this holds only until the next layer runs."""
 
-    def __init__(self, backend: Backend, layer: int, segment: Segment, queries: Array, slots: SlotIndex) -> None:
-        self.layer, self.tokens = layer, slots.tokens
+    def __init__(
+        self, backend: Backend, layer: int, segment: Segment, queries: Array, slots: SlotIndex, drafted: int
+    ) -> None:
+        self.layer, self.tokens, self.drafted = layer, slots.tokens, drafted
         self._backend, self._segment, self._queries, self._slots = backend, segment, queries, slots
-        self._on_host: dict[int, NDArray[np.float32]] = {}
+        self._computed: dict[tuple[int, int], Array] = {}
+
+    def on_device(self, window: int, drafts: int = 0) -> Array:
+        """[heads, filled] The mean attention of the last `window` rows, were only the first `drafts` drafts there."""
+        if (window, drafts) not in self._computed:
+            queries = self._queries[: len(self._queries) - self.drafted + drafts]
+            self._computed[window, drafts] = self._backend.importance(self.layer, self._segment, queries, window)
+        return self._computed[window, drafts]
 
     def on_host(self, window: int) -> NDArray[np.float32]:
-        """[heads, filled] The mean attention of the last `window` rows."""
-        if window not in self._on_host:
-            self._on_host[window] = self._backend.memory.download(self._on_device(window))
-        return self._on_host[window]
+        return self._backend.memory.download(self.on_device(window))
 
     def top_k(self, tokens: Indices, count: int) -> Indices:
         """Those of `tokens` that the newest row attends to most, over all heads. Ties go to the earlier."""
-        return tokens[self._backend.top_k(self._on_device(1), self._slots.slot_of_token[tokens], count)]
-
-    def _on_device(self, window: int) -> Array:
-        return self._backend.importance(self.layer, self._segment, self._queries, window)
+        return tokens[self._backend.top_k(self.on_device(1), self._slots.slot_of_token[tokens], count)]

@@ -5,16 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.backends.memory import Array, Indices, Memory
 
 if TYPE_CHECKING:
     from lazyllm_runtime.pruning.policy import Scorer
-
-Floats = NDArray[np.floating]
 
 
 @dataclass(frozen=True)
@@ -22,6 +18,8 @@ class ScoredPrompt:
     token_ids: Indices
     tokenizer: Tokenizer | None
     cut_layers: Sequence[int]
+    memory: Memory
+    """Where the scores are."""
 
 
 class LayerAttention(Protocol):
@@ -30,9 +28,11 @@ class LayerAttention(Protocol):
     layer: int
     tokens: Indices
     """[filled] The token in each slot."""
+    drafted: int
+    """How many of the last rows are drafts."""
 
-    def on_host(self, window: int) -> NDArray[np.float32]:
-        """[heads, filled] The mean attention of the last `window` rows."""
+    def on_device(self, window: int, drafts: int = 0) -> Array:
+        """[heads, filled] The mean attention of the last `window` rows, were only the first `drafts` drafts there."""
 
 
 class TokenScorer(ABC):
@@ -51,8 +51,11 @@ class TokenScorer(ABC):
         """Raise a LazyLLMError for settings that this kind does not take."""
 
     @abstractmethod
-    def scores(self) -> Floats | None:
-        """[prompt tokens] None if there are none yet. Return the same array until they change."""
+    def scores(self) -> Array | None:
+        """[prompt tokens], or [1 + drafted, prompt tokens] if each row has its own. None if there are none yet.
+
+        In the prompt's `memory`. Return the same array until they change.
+        """
 
     def reads(self, layer: int) -> bool:
         """Whether `read` is to be called for this layer, in this step."""

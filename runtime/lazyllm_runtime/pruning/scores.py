@@ -1,41 +1,37 @@
-"""The weighted sum of a policy's scorers.
-
-The back end computes attention. What is left is a few sums over one number a token, which the host does, so that every
-back end and every stored engine has every scorer.
-"""
+"""The weighted sum of a policy's scorers, pooled and ranked on the device by what NumPy and torch share."""
 
 from collections.abc import Sequence
 
-import numpy as np
-
+from lazyllm_runtime.backends.memory import Array, Indices, Memory
 from lazyllm_runtime.pruning.policy import Scorer
-from lazyllm_runtime.pruning.scorer import Floats, LayerAttention, ScoredPrompt, TokenScorer
+from lazyllm_runtime.pruning.scorer import LayerAttention, ScoredPrompt, TokenScorer
 from lazyllm_runtime.pruning.scorers import scorer_kinds
 
 
-def spread(scores: Floats, candidates: slice, pool: int = 1, shift: int = 0) -> Floats:
+def spread(memory: Memory, scores: Array, candidates: slice, pool: int = 1, shift: int = 0) -> Array:
     """[..., tokens] Zero all but the candidates, scale to a sum of 1, and smooth with a triangle `pool` wide.
 
     The first token and the newest draw most attention whatever they say, and would drown their neighbours.
     """
-    shares = np.zeros(scores.shape)
+    *rows, count = scores.shape
+    box = pool // 2 + 1  # A triangle is two boxes, and a box is a difference of running sums.
+    padded = memory.zeros((*rows, count + 2 * box), memory.widest_float)
+    shares = padded[..., box + 1 + shift :][..., :count] if pool > 1 else padded[..., :count]
     shares[..., candidates] = scores[..., candidates]
-    shares /= np.maximum(shares.sum(-1, keepdims=True), np.finfo(np.float64).tiny)
+    shares /= shares.sum(-1)[..., None].clip(min=1e-37)
     if pool == 1:
         return shares
-    box = pool // 2 + 1  # A triangle is two boxes, and a box is a difference of running sums.
-    shares = np.pad(shares, [(0, 0)] * (scores.ndim - 1) + [(box + 1 + shift, box - 1 - shift)])
     for _ in range(2):
-        sums = shares.cumsum(-1)
-        shares = (sums[..., box:] - sums[..., :-box]) / box
-    return shares
+        sums = padded.cumsum(-1)
+        padded = (sums[..., box:] - sums[..., :-box]) / box
+    return padded
 
 
 class Scores:
     def __init__(self, scorers: Sequence[Scorer], prompt: ScoredPrompt, candidates: slice) -> None:
         self._scorers = [scorer_kinds()[settings.kind](settings, prompt) for settings in scorers]
-        self._candidates = candidates
-        self._pooled: dict[TokenScorer, tuple[Floats, Floats]] = {}
+        self._candidates, self._memory = candidates, prompt.memory
+        self._pooled: dict[TokenScorer, tuple[Array, Array]] = {}
         """A scorer's latest scores, and the same after `spread`."""
 
     def reads(self, layer: int) -> bool:
@@ -50,15 +46,21 @@ class Scores:
         for scorer in self._scorers:
             scorer.next_step()
 
-    def total(self) -> Floats:
-        """[up to the last candidate]"""
-        total = np.zeros(self._candidates.stop)
+    def ranked(self, tokens: Indices) -> Indices:
+        """[1, or 1 + drafted; tokens] Best first, and ties to the earlier. This is a cut's one wait for the device."""
+        memory = self._memory
+        # Running sums leave noise where scores should tie.
+        scores = self._total()[:, memory.array(tokens)].round(decimals=12)
+        return tokens.take(memory.download((-scores).argsort(stable=True)))
+
+    def _total(self) -> Array:
+        stop, memory = self._candidates.stop, self._memory
+        total = memory.zeros((1, stop), memory.widest_float)
         for scorer in self._scorers:
             if (scores := scorer.scores()) is not None:
                 settings = scorer.settings
                 if scorer not in self._pooled or self._pooled[scorer][0] is not scores:
-                    pooled = spread(scores[: len(total)], self._candidates, settings.pool, settings.shift)
+                    pooled = spread(memory, scores[..., :stop], self._candidates, settings.pool, settings.shift)
                     self._pooled[scorer] = scores, pooled
-                total += settings.weight * self._pooled[scorer][1]
-        # Running sums leave noise where scores should tie.
-        return total.round(12)
+                total = total + settings.weight * self._pooled[scorer][1]
+        return total

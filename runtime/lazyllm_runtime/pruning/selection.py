@@ -1,10 +1,13 @@
 """LazyLLM's third step: which prompt tokens pass a cut."""
 
+from copy import copy, deepcopy
+from typing import Self
+
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.backends.memory import Indices, Memory
 from lazyllm_runtime.pruning.attention_view import AttentionView
 from lazyllm_runtime.pruning.plan import Plan, Stage
 from lazyllm_runtime.pruning.policy import Scorer
@@ -16,6 +19,8 @@ _TOKENS_PER_TRIGGER = 8
 
 class PaperSelector:
     """As published: the newest token's attention in the cut's own layer. The scores stay on the device."""
+
+    sound_drafts: int | None = None
 
     def __init__(self, plan: Plan) -> None:
         self._cut_layers = plan.cut_layers
@@ -33,14 +38,19 @@ class PaperSelector:
     def next_step(self) -> None:
         pass
 
+    def copy(self) -> Self:
+        return copy(self)
+
 
 class ScoreSelector:
     """By the policy's scorers, and with its budget for revival."""
 
     def __init__(self, plan: Plan, prompt: ScoredPrompt) -> None:
         self._scores = Scores(plan.policy.scorers or [Scorer()], prompt, plan.candidates)
-        self._revive = plan.policy.revive
+        self._revive, self._prompt = plan.policy.revive, prompt
         self._prefill = True
+        self.sound_drafts: int | None = None
+        """A step's rows share its first row's selection. If a draft would have revived tokens, how many precede it."""
 
     def reads(self, layer: int) -> bool:
         return (self._prefill or self._revive != 0) and self._scores.reads(layer)
@@ -51,23 +61,29 @@ class ScoreSelector:
     def choose(self, stage: Stage, candidates: Indices, depth: Indices) -> Indices:
         """`depth` is how many layers each token has passed."""
         if self._prefill or self._revive is None:
-            return self._ranked(candidates)[: stage.keep_count]
-        ranked = self._ranked(candidates) if self._revive else candidates
-        return ranked[_kept_or_revived(depth[ranked] == stage.layers.stop, self._revive)]
+            return self._scores.ranked(candidates)[0, : stage.keep_count]
+        ranked, *by_draft = self._scores.ranked(candidates) if self._revive else [candidates]
+        chosen: Indices = ranked[_kept_or_revived(depth[ranked] == stage.layers.stop, self._revive)]
+        for index, own in enumerate(by_draft[: self.sound_drafts]):
+            if not np.isin(own[: _triggers(self._revive)], chosen).all():
+                self.sound_drafts = index
+                break
+        return chosen
 
     def next_step(self) -> None:
-        self._prefill = False
+        self._prefill, self.sound_drafts = False, None
         self._scores.next_step()
 
-    def _ranked(self, candidates: Indices) -> Indices:
-        """Ties go to the earlier position."""
-        return candidates[np.argsort(-self._scores.total()[candidates], kind="stable")]
+    def copy(self) -> Self:
+        return deepcopy(self, {id(shared): shared for shared in (self._prompt, self._prompt.memory)})
 
 
-def make_selector(plan: Plan, token_ids: Indices, tokenizer: Tokenizer | None) -> PaperSelector | ScoreSelector:
+def make_selector(
+    plan: Plan, token_ids: Indices, tokenizer: Tokenizer | None, memory: Memory
+) -> PaperSelector | ScoreSelector:
     if not plan.cut_layers or plan.selects_as_published:
         return PaperSelector(plan)
-    return ScoreSelector(plan, ScoredPrompt(token_ids, tokenizer, plan.cut_layers))
+    return ScoreSelector(plan, ScoredPrompt(token_ids, tokenizer, plan.cut_layers, memory))
 
 
 def _kept_or_revived(pruned: NDArray[np.bool_], budget: int) -> NDArray[np.bool_]:
@@ -76,6 +92,11 @@ def _kept_or_revived(pruned: NDArray[np.bool_], budget: int) -> NDArray[np.bool_
     A pass with two rows costs nearly as much as one with dozens, so reviving a few in every step would be slow.
     """
     passing = ~pruned
-    if pruned[: -(-budget // _TOKENS_PER_TRIGGER)].any():
+    if pruned[: _triggers(budget)].any():
         passing[np.flatnonzero(pruned)[:budget]] = True
     return passing
+
+
+def _triggers(budget: int) -> int:
+    """How many of the best tokens set off a revival if they were pruned."""
+    return -(-budget // _TOKENS_PER_TRIGGER)

@@ -2,8 +2,12 @@
 
 import math
 import re
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 # Scripts that put no space between words are taken a character at a time.
 _WORD = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u9fff]+|\w")
@@ -17,9 +21,32 @@ _FUNCTION_WORDS = re.compile(
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75
 
 
+class WordIndex:
+    """Built once for a collection. A question then costs only as much as its words occur."""
+
+    def __init__(self, documents: Sequence[str]) -> None:
+        self._postings: dict[str, array[int]] = defaultdict(lambda: array("i"))
+        """By stem: a document, how often it has it, the next document, and so on."""
+        lengths = np.zeros(len(documents))
+        for index, document in enumerate(documents):
+            counts = Counter(map(_stem, _words(document)))
+            lengths[index] = counts.total()
+            for stem, count in counts.items():
+                self._postings[stem].extend((index, count))
+        self._half_points = _half_point(lengths, lengths.mean() or 1)
+
+    def scores(self, question: str) -> list[float]:
+        scores = np.zeros(len(self._half_points))
+        for stem in dict.fromkeys(_stem(word) for word in _words(question) if not _FUNCTION_WORDS.fullmatch(word)):
+            holders, counts = np.array(self._postings.get(stem, ()), np.int64).reshape(-1, 2).T
+            weight = rarity_of(len(holders), len(scores))
+            scores[holders] += weight * (_SATURATION + 1) * counts / (counts + self._half_points[holders])
+        found: list[float] = scores.tolist()
+        return found
+
+
 def match_scores(question: str, documents: Sequence[str]) -> list[float]:
-    asked = [_stem(word) for word in _words(question) if not _FUNCTION_WORDS.fullmatch(word)]
-    return bm25(asked, [Counter(map(_stem, _words(document))) for document in documents])
+    return WordIndex(documents).scores(question)
 
 
 def content_terms(text: str) -> list[str]:
@@ -40,10 +67,16 @@ def bm25(asked: Sequence[str], counts: Sequence[Counter[str]]) -> list[float]:
     rarity = {term: rarity_of(sum(term in each for each in counts), len(counts)) for term in dict.fromkeys(asked)}
 
     def score(own: Counter[str]) -> float:
-        half_point = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * own.total() / mean_length)
-        return sum(weight * (_SATURATION + 1) * own[stem] / (own[stem] + half_point) for stem, weight in rarity.items())
+        half_point = _half_point(own.total(), mean_length)
+        return float(
+            sum(weight * (_SATURATION + 1) * own[stem] / (own[stem] + half_point) for stem, weight in rarity.items())
+        )
 
     return [score(each) for each in counts]
+
+
+def _half_point(length: Any, mean_length: float) -> Any:
+    return _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * length / mean_length)
 
 
 def _words(text: str) -> list[str]:

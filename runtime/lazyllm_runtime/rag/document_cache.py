@@ -21,6 +21,7 @@ from lazyllm_runtime.bundle.tensor_files import lay_out
 from lazyllm_runtime.cache.kv_cache import CachedPrefix
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.rag.documents import DOCUMENT_END, Documents, Layout
+from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_runtime.writing import replacing
 
@@ -29,6 +30,16 @@ logger = logging.getLogger("lazyllm_runtime")
 FORMAT_NAME = "lazyllm-trt document cache"
 FORMAT_VERSION = 1
 _REMEDY = "make it again with cache_documents, or with lazyllm-answer --write-cache"
+
+
+class NotStoredError(LazyLLMError):
+    """The cache is sound, but was made from other text."""
+
+
+def stored_preamble(path: Path) -> str:
+    with _reading(path):
+        path.open("rb").close()  # safetensors names the wrong cause for a folder.
+        return str((safe_open(path, "numpy").metadata() or {}).get("preamble", DEFAULT_PREAMBLE))
 
 
 def write_cache(
@@ -73,6 +84,8 @@ def write_cache(
 class StoredDocuments:
     """Any of a cache's documents, in any order. Each is read when it is needed."""
 
+    computed = 0
+
     def __init__(
         self,
         path: Path,
@@ -80,10 +93,10 @@ class StoredDocuments:
         encoder: PromptEncoder,
         preamble: str,
         opening: list[int],
-        texts: list[str],
+        texts: Sequence[str],
     ) -> None:
         self._path, self._manifest = path, manifest
-        with self._reading():
+        with _reading(self._path):
             path.open("rb").close()  # safetensors names the wrong cause for a folder.
             self._file = safe_open(path, "numpy")
             stored = self._file.metadata() or {}
@@ -101,7 +114,7 @@ class StoredDocuments:
             self._names = [_text_digest(text) for text in texts]
             for index, name in enumerate(self._names):
                 if name not in self._records:
-                    raise LazyLLMError(
+                    raise NotStoredError(
                         f"the document cache {path} was made from other text: it does not hold document {index}, "
                         f"{reprlib.repr(texts[index])}; {_REMEDY}"
                     )
@@ -119,7 +132,7 @@ class StoredDocuments:
         return self._read(self._names[index], self.lengths[index])
 
     def _read(self, name: str, length: int) -> tuple[CachedPrefix, float]:
-        with self._reading():
+        with _reading(self._path):
             caches, (score, checksum) = self._file.get_tensor(name), self._records[name]
             expected = _prefix_shape(self._manifest, max(1, length)), _stored_dtype(self._manifest), checksum
             if (caches.shape, caches.dtype, _checksum(caches, score)) != expected:
@@ -141,18 +154,19 @@ class StoredDocuments:
                 f"weights, precision or tokenizer.json; {_REMEDY}"
             )
         if stored["preamble"] != preamble:
-            raise LazyLLMError(
+            raise NotStoredError(
                 f"{name} was made with another preamble, {stored['preamble'][:200]!r}; give that one, or {_REMEDY}"
             )
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise LazyLLMError(f"cannot read the document cache {self._path}: {error.strerror or error}") from None
-        except (SafetensorError, LookupError, ValueError, TypeError, RecursionError) as error:
-            raise LazyLLMError(f"{self._path} is damaged, or is not a document cache ({error}); {_REMEDY}") from None
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LazyLLMError(f"cannot read the document cache {path}: {error.strerror or error}") from None
+    except (SafetensorError, LookupError, ValueError, TypeError, RecursionError) as error:
+        raise LazyLLMError(f"{path} is damaged, or is not a document cache ({error}); {_REMEDY}") from None
 
 
 def _require_replaceable(path: Path) -> None:

@@ -3,23 +3,27 @@
 import math
 import reprlib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_runtime.cache.kv_cache import CachedPrefix
+from lazyllm_runtime.cache.recent import Recent
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.rag.bm25 import WordIndex
 from lazyllm_runtime.rag.extension import Extender
 from lazyllm_runtime.text.prompts import PromptEncoder
 
 DOCUMENT_END = "\n\n"
 MAX_DOCUMENTS = 100_000
 MAX_CHARACTERS = 2**26
+
+Computed = tuple[CachedPrefix, float]
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,12 @@ class Documents(Protocol):
     layout: Layout
     lengths: list[int]
     """In tokens."""
+    computed: int
+    """How many tokens it has had to compute so far."""
 
     def opening(self) -> CachedPrefix: ...
 
-    def document(self, index: int, scored: bool) -> tuple[CachedPrefix, float]:
+    def document(self, index: int, scored: bool) -> Computed:
         """With the mean log-probability of its tokens after the first, which may be 0 unless `scored`."""
 
 
@@ -74,26 +80,55 @@ def require_room(name: str, tokens: int, beside: int, context: int) -> None:
         )
 
 
+class Collection:
+    """What is worked out once for some documents, whatever the question."""
+
+    def __init__(self, encoder: PromptEncoder, texts: Sequence[str]) -> None:
+        self._encoder, self.texts = encoder, texts
+
+    @cached_property
+    def index(self) -> WordIndex:
+        return WordIndex(self.texts)
+
+    @cached_property
+    def token_ids(self) -> list[NDArray[np.int32]]:
+        pieces = (
+            self._encoder.piece(text + DOCUMENT_END, f"document {index}") for index, text in enumerate(self.texts)
+        )
+        return [np.array(piece, np.int32) for piece in pieces]
+
+
 class FreshDocuments:
-    def __init__(self, extender: Extender, encoder: PromptEncoder, texts: Sequence[str], opening: list[int]) -> None:
-        self._extender = extender
-        self._token_ids = []
-        for index, text in enumerate(texts):
-            self._token_ids.append(np.array(encoder.piece(text + DOCUMENT_END, f"document {index}")))
-            require_room(f"document {index}", len(self._token_ids[-1]), len(opening), extender.shape.max_context)
-        self.lengths = [len(each) for each in self._token_ids]
+    def __init__(
+        self, extender: Extender, collection: Collection, opening: list[int], kept: Recent[Computed], salt: int = 0
+    ) -> None:
+        """What is in `kept` is not computed again."""
+        self._extender, self._collection, self._kept = extender, collection, kept
+        self.lengths, self.computed = [len(each) for each in collection.token_ids], 0
+        for index, length in enumerate(self.lengths):
+            require_room(f"document {index}", length, len(opening), extender.shape.max_context)
         # An exact sum, so that the documents' order cannot change it.
-        self.layout = Layout(opening, len(texts) / math.fsum(1 / length for length in self.lengths))
+        self.layout = Layout(opening, len(self.lengths) / math.fsum(1 / length for length in self.lengths))
+        self._key = salt, tuple(opening)
 
     def opening(self) -> CachedPrefix:
         return self._opening
 
-    def document(self, index: int, scored: bool) -> tuple[CachedPrefix, float]:
+    def document(self, index: int, scored: bool) -> Computed:
         positions = np.append(np.arange(len(self._opening)), self.layout.positions(self.lengths[index]))
-        prefix, found = self._extender.extend([self._opening], self._token_ids[index].tolist(), positions, scored)
-        return prefix, fmean(found or [0])
+        key = self._key, self.layout.extent, self._collection.texts[index], scored
+        return self._extended(key, [self._opening], self._collection.token_ids[index].tolist(), positions, scored)
 
     @cached_property
     def _opening(self) -> CachedPrefix:
         token_ids = self.layout.opening
-        return self._extender.extend([], token_ids, np.arange(len(token_ids)), False)[0]
+        return self._extended(self._key, [], token_ids, np.arange(len(token_ids)), False)[0]
+
+    def _extended(
+        self, key: Hashable, prefixes: list[CachedPrefix], token_ids: list[int], positions: NDArray[Any], scored: bool
+    ) -> Computed:
+        if (found := self._kept.get(key)) is None:
+            prefix, logprobs = self._extender.extend(prefixes, token_ids, positions, scored)
+            self._kept.put(key, found := (prefix, fmean(logprobs or [0])), prefix.keys_and_values.nbytes)
+            self.computed += len(token_ids)
+        return found

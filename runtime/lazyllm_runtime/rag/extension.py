@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.cache.kv_cache import CachedPrefix
+from lazyllm_runtime.engine.engine import Engine
 from lazyllm_runtime.engine.prompt import PlannedPrompt
-from lazyllm_runtime.engine.request import Request, require_finite
+from lazyllm_runtime.engine.request import Request, check_cancelled, prompt_logprobs, require_finite
 from lazyllm_runtime.engine.sequence import Sequence
-from lazyllm_runtime.engine.work import Computation, HeadWork
-from lazyllm_runtime.model import Model
+from lazyllm_runtime.engine.work import Computation
 from lazyllm_runtime.pruning.plan import make_plan
 from lazyllm_runtime.pruning.policy import Policy
 
@@ -21,8 +21,9 @@ Extended = tuple[CachedPrefix, list[float]]
 
 
 class Extender:
-    def __init__(self, model: Model, cancel: threading.Event | None) -> None:
-        self.shape, self._engine, self._cancel = model.manifest.shape, model.engine, cancel
+    def __init__(self, engine: Engine, cancel: threading.Event | None) -> None:
+        check_cancelled(cancel)
+        self.shape, self._engine, self._cancel = engine.scheduler.backend.manifest.shape, engine, cancel
 
     def prompt(
         self, prefixes: list[CachedPrefix], token_ids: list[int], positions: NDArray[Any], decode_steps: int = 0
@@ -43,17 +44,12 @@ class _Extension(Request[Extended]):
         super().__init__(prompt, cancel)
         self._scored = scored
 
-    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[Extended]:
+    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[list[Extended]]:
         require_finite((yield from sequence.step(token_ids)))
         backend, new = sequence.backend, range(sequence.reused_tokens, sequence.length)
-        found: list[float] = []
-        for start in new[: -1 : backend.head_rows] if self._scored else ():
-            tokens = np.arange(start, min(start + backend.head_rows, new[-1]))
-            logits = require_finite((yield HeadWork(sequence.states(tokens))))
-            logits = logits - logits.max(1, keepdims=True)
-            found += (logits[np.arange(len(tokens)), token_ids[tokens + 1]] - np.log(np.exp(logits).sum(1))).tolist()
+        found = (yield from prompt_logprobs(sequence, 0)) if self._scored else []
         shape, dtype = backend.manifest.shape, backend.manifest.dtype
         saved = backend.memory.zeros((shape.layers, 2, shape.kv_heads, len(new), shape.head_size), dtype)
         sequence.caches.kv_cache.read(range(shape.layers), new, saved)
         self.finished = True
-        return CachedPrefix(backend.memory.download(saved)), found
+        return [(CachedPrefix(backend.memory.download(saved)), [each.logprob for each in found])]

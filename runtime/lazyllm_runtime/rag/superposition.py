@@ -4,8 +4,7 @@ import heapq
 import logging
 import math
 import reprlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -14,10 +13,9 @@ from numpy.typing import NDArray
 from lazyllm_runtime.cache.kv_cache import CachedPrefix
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.rag.bm25 import match_scores
-from lazyllm_runtime.rag.documents import Documents, require_room
+from lazyllm_runtime.rag.documents import DOCUMENT_END, Collection, Documents, require_room
 from lazyllm_runtime.rag.extension import Extender
-from lazyllm_runtime.results import Answer, Completion, Stats
+from lazyllm_runtime.results import Answer, Completion
 from lazyllm_runtime.text.prompts import PromptEncoder
 
 DEFAULT_PREAMBLE = "Answer the question from the documents, in a few words."
@@ -49,7 +47,7 @@ class Superposition:
         extender: Extender,
         encoder: PromptEncoder,
         documents: Documents,
-        texts: Sequence[str],
+        collection: Collection,
         question: str,
         closing: str,
         top_k: int,
@@ -57,11 +55,11 @@ class Superposition:
     ) -> None:
         if saliency not in SALIENCIES:
             raise LazyLLMError(f"saliency must be one of {', '.join(SALIENCIES)}, not {reprlib.repr(saliency)}")
-        self._extender, self._documents, self._texts = extender, documents, texts
-        self._top_k, self._saliency = top_k, saliency
+        self._extender, self._documents, self._texts = extender, documents, collection.texts
+        self._encoder, self._top_k, self._saliency = encoder, top_k, saliency
         self._question = encoder.piece(f"{_LABEL} {question}", "the question")
         self._label_tokens, self._closing = len(encoder.piece(_LABEL)), encoder.template_piece(closing + _REPLY_START)
-        self._matches = match_scores(question, texts) if saliency == MATCH else [0.0] * len(texts)
+        self._matches = collection.index.scores(question) if saliency == MATCH else [0.0] * len(self._texts)
         opening, context = len(documents.layout.opening), extender.shape.max_context
         beside = opening + len(self._question) + len(self._closing)
         require_room("the question", len(self._question), opening + len(self._closing) + 1, context)
@@ -69,7 +67,7 @@ class Superposition:
             require_room(f"document {index}", length, beside, context)
         require_room("the mean document", math.ceil(documents.layout.extent), beside, context)
         self._candidates = self._shortlist()
-        self._chosen: list[int] = []
+        self.chosen: list[int] = []
 
     def join(self, max_new_tokens: int) -> PlannedPrompt:
         """The best paths side by side, and what closes the prompt."""
@@ -77,7 +75,7 @@ class Superposition:
         # Only the best so far stay in memory. Ties go by text, so that the documents' order decides nothing.
         every_path = (self._path(opening, index) for index in self._candidates)
         paths = heapq.nsmallest(self._top_k, every_path, lambda path: (-path.saliency, self._texts[path.index]))
-        self._chosen = [path.index for path in paths]
+        self.chosen = [path.index for path in paths]
         self._warn_if_squeezed(paths[0])
         prefixes = [opening, *(part for path in paths for part in (path.document, path.question))]
         if (length := sum(map(len, prefixes)) + len(self._closing)) > context:
@@ -90,19 +88,29 @@ class Superposition:
         budget = max(1, min(max_new_tokens, context - max(length, math.ceil(positions[-1]) + 1)))
         return self._extender.prompt(prefixes, self._closing, positions, budget - 1)
 
-    def answer(self, joined: Completion, stored: bool) -> Answer:
+    def answer(self, joined: Completion) -> Answer:
         """Its statistics cover every path, each with its copy of the question, and not only those that were joined."""
         opening, lengths = len(self._documents.layout.opening), self._documents.lengths
         prompt_tokens = opening + sum(lengths) + len(lengths) * len(self._question) + len(self._closing)
         needed = opening + sum(lengths[index] for index in self._candidates)
-        computed = len(self._candidates) * len(self._question) + len(self._closing) + (0 if stored else needed)
-        per_layer = [computed] * self._extender.shape.layers
-        times = joined.stats.ttft_s, joined.stats.total_s
-        reused, reused_layers = (needed, len(per_layer)) if stored else (0, 0)
-        stats = Stats(
-            *times, prompt_tokens, per_layer, computed / prompt_tokens, reused, "superposition", reused_layers
+        reused = needed - self._documents.computed
+        computed = len(self._candidates) * len(self._question) + len(self._closing) + needed - reused
+        layers = self._extender.shape.layers
+        stats = replace(
+            joined.stats,
+            prompt_tokens=prompt_tokens,
+            prefill_tokens_per_layer=[computed] * layers,
+            prompt_computed=computed / prompt_tokens,
+            reused_tokens=reused,
+            route="superposition",
+            reused_layers=layers if reused else 0,
         )
-        return Answer(joined.text, joined.token_ids, joined.finish_reason, stats, self._chosen)
+        return Answer(**vars(replace(joined, stats=stats)), documents=self.chosen)
+
+    def quotable_ids(self) -> list[int]:
+        """The chosen documents and the question, as the answer may repeat them."""
+        documents = [token for index in self.chosen for token in self._encoder.piece(self._texts[index] + DOCUMENT_END)]
+        return [*documents, *self._question, *self._closing]
 
     def _warn_if_squeezed(self, path: _Path) -> None:
         if len(path.document) > _MOST_SQUEEZE * (extent := self._documents.layout.extent):

@@ -9,9 +9,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.pruning.scorer import Floats
 from lazyllm_runtime.rag.bm25 import bm25, content_terms, has_digit, rarity_of
 
+Floats = NDArray[np.floating]
 Mask = NDArray[np.bool_]
 
 _BM25_WEIGHT, _SUBJECT_WEIGHT, _PHRASE_WEIGHT, _LINK_WEIGHT = 5.0, 2.5, 2.5, 3.0

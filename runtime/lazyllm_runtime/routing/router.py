@@ -61,8 +61,8 @@ class Router:
     def __init__(self, encoder: PromptEncoder) -> None:
         self._encoder = encoder
 
-    def route(self, plan: Plan, token_ids: Sequence[int], query: str | None) -> Plan:
-        """`plan` is that of the policy's own cuts."""
+    def route(self, plan: Plan, token_ids: Sequence[int], query: str | None, protected: int = 0) -> Plan:
+        """`plan` is that of the policy's own cuts. The first `protected` tokens stay."""
         routing = plan.policy.routing
         if routing is None or routing.least_chance is None:
             return plan
@@ -72,7 +72,9 @@ class Router:
             reading = self.read(token_ids, query)
             question = _question(reading.layout, routing.trusting, is_given=query is not None)
             kept = _passages(reading.layout, question, routing.least_chance, routing.trusting or query is not None)
-            _require((tokens := reading.tokens_of(kept)).mean() <= _MOST_KEPT, "too much of the prompt may matter")
+            tokens = reading.tokens_of(kept)
+            tokens[:protected] = True
+            _require(tokens.mean() <= _MOST_KEPT, "too much of the prompt may matter")
         except _DeclinedError as reason:
             return replace(plan, reason=str(reason))
         return passage_plan(plan, tokens, f"{kept.sum()} of {len(kept)} passages were kept for: {question}")

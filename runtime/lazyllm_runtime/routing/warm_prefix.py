@@ -22,7 +22,7 @@ class WarmPrefixes:
         plan, layer_count, count = prompt.plan, self._layer_count, len(prompt.sent_ids)
         if plan.policy.routing is None or plan.route not in (CUTS_ROUTE, PASSAGES_ROUTE):
             return plan
-        reusable = prompt.sent_ids[:-1]
+        reusable = prompt.salted(prompt.sent_ids[:-1])
         known = self._cache.lengths_by_depth(reusable) or {layer_count: 0}
         depth = max(known, key=lambda layers: layers * known[layers])
         own_work, dense_work = prompt.prefill_work(self._cache), layer_count * count - depth * known[depth]

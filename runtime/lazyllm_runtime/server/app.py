@@ -4,6 +4,7 @@ from hmac import compare_digest
 from time import time
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -16,6 +17,7 @@ from lazyllm_runtime.server.service import Service
 def create_app(service: Service) -> FastAPI:
     settings = service.settings
     model = {"id": settings.model_name, "object": "model", "created": int(time()), "owned_by": "lazyllm-trt"}
+    model["max_model_len"] = service.manifest.shape.max_context
 
     async def require_key(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -37,11 +39,15 @@ def create_app(service: Service) -> FastAPI:
 
     @api.post("/completions")
     async def complete() -> Response:
-        return Exchange(service, chat=False)
+        return Exchange(service, "completions")
 
     @api.post("/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, chat=True)
+        return Exchange(service, "chat")
+
+    @app.post("/tokenize", dependencies=[Depends(require_key)])
+    async def tokenize() -> Response:
+        return Exchange(service, "tokenize")
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -58,6 +64,9 @@ def create_app(service: Service) -> FastAPI:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(api)
+    if origins := settings.cors_origins:
+        allowed = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
+        app.add_middleware(CORSMiddleware, origins, **allowed)  # type: ignore[arg-type]
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, _refuse)
     return app

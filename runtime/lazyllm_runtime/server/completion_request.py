@@ -1,222 +1,151 @@
-"""Read the body of a completion or chat request."""
+"""Turn the body of a request into the library's arguments."""
 
-import json
-import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, cast
 
 from lazyllm_runtime.bundle.manifest import Manifest
-from lazyllm_runtime.errors import LazyLLMError, require_integer, require_number
-from lazyllm_runtime.model import RequestOptions
+from lazyllm_runtime.errors import LazyLLMError, OptionError, PromptTooLongError
+from lazyllm_runtime.options import ChatOptions, RequestOptions
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import named_policy, resolve_policy
 from lazyllm_runtime.routing.router import check_query
 from lazyllm_runtime.server.api_errors import ApiError, unsupported
+from lazyllm_runtime.server.bodies import (
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+    Message,
+    TokenizeBody,
+    missing,
+    read_body,
+)
 from lazyllm_runtime.server.settings import Settings
-from lazyllm_runtime.text.files import parse_json
 from lazyllm_runtime.text.prompts import Prompt
 
-Value = TypeVar("Value")
-
-_COMPLETION_TOKENS = 16
-_MAX_STOPS = 4
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_LABELS = "user", "safety_identifier", "prompt_cache_key"
-"""They name the caller, and ask for nothing."""
-_SWITCHED_OFF: dict[str, list[Any]] = {
-    "n": [1],
-    "best_of": [1],
-    "echo": [False],
-    "suffix": [""],
-    "frequency_penalty": [0, 0.0],
-    "presence_penalty": [0, 0.0],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "tools": [[]],
-    "functions": [[]],
-    "tool_choice": ["none", "auto"],
-    "function_call": ["none", "auto"],
-    "parallel_tool_calls": [False, True],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-    "service_tier": ["auto", "default"],
-    "store": [False],
-    "metadata": [{}],
-    "stream_options.include_obfuscation": [False],
-}
-"""Options that we lack, with the values that ask for nothing. Many clients send them all."""
+MAX_CHOICES = 1024
+"""Prompts x n."""
 
 
 @dataclass(frozen=True)
 class CompletionRequest:
     chat: bool
-    prompt: Prompt
+    prompts: Sequence[Prompt]
+    n: int
     max_new_tokens: int | None
-    """None for as many as there is room for."""
+    """None for as many as there is room for. With `echo` it may be 0."""
     policy: Policy
     options: RequestOptions
+    echo: bool
     stream: bool
     stream_usage: bool
+    usage_in_every_chunk: bool
 
 
-def read_request(body: bytes, chat: bool, settings: Settings, manifest: Manifest) -> CompletionRequest:
-    fields = _Fields(_parse(body))
-    require_model(fields.take("model", _text, settings.model_name), settings)
-    prompt: Prompt = fields.require("messages", _messages) if chat else fields.require("prompt", _prompt)
-    max_new_tokens = fields.take("max_tokens", _count, None if chat else _COMPLETION_TOKENS)
-    top_p = fields.take("top_p", _up_to(1), 1.0)
-    temperature = fields.take("temperature", _up_to(2), 1.0)
-    request = CompletionRequest(
+def read_request(content: bytes, chat: bool, settings: Settings, manifest: Manifest) -> CompletionRequest:
+    body = read_body(ChatBody, content) if chat else read_body(CompletionBody, content)
+    require_model(body.model, settings)
+    options, echo = _options(body, manifest), isinstance(body, CompletionBody) and body.echo
+    prompts: Any
+    if isinstance(body, ChatBody):
+        prompts = [_messages(body.messages)]
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs", "invalid_value")
+        options["logprobs"] = body.top_logprobs if body.logprobs else None
+        options["documents"] = [
+            f"{each.title}: {each.text}" if each.title else each.text for each in body.documents or ()
+        ]
+    else:
+        is_several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+        prompts = body.prompt if is_several else [body.prompt]
+        options["prompt_logprobs"] = body.logprobs if echo else None
+        if not body.max_tokens and not echo:
+            raise ApiError(400, "max_tokens must be a whole number of at least 1, not 0", "max_tokens", "invalid_value")
+    if (choices := len(prompts) * body.n) > MAX_CHOICES:
+        raise ApiError(400, f"prompts x n is {choices}, and the limit is {MAX_CHOICES}", "prompt", "invalid_value")
+    with blamed_on("query"):
+        options["query"] = check_query(body.query)
+    policy = settings.policy
+    if body.policy is not None:
+        with blamed_on("policy"):  # A name is never taken for a path.
+            given = named_policy(body.policy, manifest) if isinstance(body.policy, str) else body.policy
+            policy = resolve_policy(given, manifest)
+    streaming = body.stream_options
+    return CompletionRequest(
         chat,
-        prompt,
-        fields.take("max_completion_tokens", _count, max_new_tokens) if chat else max_new_tokens,
-        fields.take("policy", lambda _, policy: _policy(policy, manifest), settings.policy),
-        RequestOptions(
-            temperature=temperature if top_p else 0,  # An empty nucleus leaves the best token.
-            top_p=top_p or None,
-            top_k=fields.take("top_k", _count, None),
-            seed=fields.take("seed", lambda name, seed: require_integer(name, seed, -(2**63)) % 2**64, None),
-            stop=fields.take("stop", _stop, None),
-            query=fields.take("query", lambda _, query: check_query(query), None),
-        ),
-        fields.take("stream", _flag, False),
-        fields.take("stream_options", _wants_usage, False),
+        prompts,
+        body.n,
+        body.max_completion_tokens or body.max_tokens,
+        policy,
+        options,
+        echo,
+        body.stream,
+        bool(streaming and streaming.include_usage),
+        bool(streaming and streaming.continuous_usage_stats),
     )
-    for label in _LABELS:
-        fields.take(label, _text, None)
-    fields.refuse_the_rest()
-    return request
 
 
-def require_model(name: str, settings: Settings) -> None:
-    if name != settings.model_name:
+def read_tokenize(content: bytes, settings: Settings) -> tuple[Prompt, ChatOptions, bool]:
+    """With whether a string gets the tokenizer's start token."""
+    body = read_body(TokenizeBody, content)
+    require_model(body.model, settings)
+    options = cast(ChatOptions, {name: getattr(body, name) for name in ChatOptions.__annotations__})
+    if body.messages is None:
+        if body.prompt is None:
+            raise missing("prompt")
+        return body.prompt, options, body.add_special_tokens is not False
+    if body.prompt is not None:
+        raise ApiError(400, "give prompt or messages, not both", "prompt", "invalid_value")
+    if body.add_special_tokens:
+        raise unsupported("add_special_tokens", "add_special_tokens in a chat")
+    return _messages(body.messages), options, True
+
+
+def require_model(name: str | None, settings: Settings) -> None:
+    if name is not None and name != settings.model_name:
         message = f"the model {name[:200]!r} does not exist; this server has {settings.model_name!r}"
         raise ApiError(404, message, "model", "model_not_found")
 
 
-class _Fields:
-    """A JSON object, in which null means absent."""
-
-    def __init__(self, content: object, name: str = "") -> None:
-        if not isinstance(content, dict):
-            raise ApiError(400, f"{name or 'the request body'} must be a JSON object", name or None)
-        self._prefix = name and f"{name}."
-        self._left = {self._prefix + key: value for key, value in content.items() if value is not None}
-
-    def take(self, name: str, read: Callable[[str, Any], Value], default: Value) -> Value:
-        return self.require(name, read) if self._prefix + name in self._left else default
-
-    def require(self, name: str, read: Callable[[str, Any], Value]) -> Value:
-        name = self._prefix + name
-        if name not in self._left:
-            raise ApiError(400, f"{name} is required", name, "missing_required_parameter")
-        try:
-            return read(name, self._left.pop(name))
-        except LazyLLMError as error:
-            raise ApiError(400, str(error), name, "invalid_value") from None
-
-    def refuse_the_rest(self) -> None:
-        for name, value in self._left.items():
-            harmless = _SWITCHED_OFF.get(name, [[]] if self._prefix else [])
-            if not any(type(value) is type(each) and value == each for each in harmless):
-                but = f", other than as {json.dumps(_SWITCHED_OFF[name][0])}," if name in _SWITCHED_OFF else ""
-                raise unsupported(name[:200], f"the option {name[:200]!r}{but}")
-
-
-def _parse(body: bytes) -> object:
+@contextmanager
+def blamed_on(param: str) -> Iterator[None]:
+    """Unless the error names an option."""
     try:
-        return parse_json(body.decode("utf-8-sig"), "the request body")
-    except UnicodeDecodeError:
-        raise ApiError(400, "the request body is not UTF-8") from None
+        yield
     except LazyLLMError as error:
-        raise ApiError(400, str(error)) from None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else "invalid_value"
+        raise ApiError(400, str(error), (isinstance(error, OptionError) and error.option) or param, code) from None
 
 
-def _prompt(name: str, prompt: Any) -> Prompt:
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise unsupported(name, f"a batch of prompts in {name!r}")
-        prompt = prompt[0]
-    if not isinstance(prompt, str | list) or (prompt and isinstance(prompt[0], dict)):
-        raise LazyLLMError(f"{name} must be a string or a list of token ids")
-    return prompt
+def _options(body: GenerationBody, manifest: Manifest) -> RequestOptions:
+    given = {name: value for name, value in body if name in RequestOptions.__annotations__ and value is not None}
+    options: dict[str, Any] = {"temperature": 1.0, **manifest.generation_defaults, **given}
+    if options.get("top_p") == 0:  # An empty nucleus leaves the best token.
+        options |= {"temperature": 0, "top_p": None}
+    if options.get("top_k") in (0, -1):
+        del options["top_k"]
+    if body.seed is not None:
+        options["seed"] = body.seed % 2**64
+    options["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()}
+    return cast(RequestOptions, options)
 
 
-def _messages(name: str, messages: Any) -> list[dict[str, str]]:
-    if not isinstance(messages, list) or not messages:
-        raise LazyLLMError(f"{name} must be a list of one or more messages")
-    return [_message(_Fields(message, f"{name}[{index}]")) for index, message in enumerate(messages)]
-
-
-def _message(fields: _Fields) -> dict[str, str]:
-    role, speaker = fields.require("role", _role), fields.take("name", _text, "")
-    content = fields.take("content", _content, None)
-    fields.refuse_the_rest()  # First, since a call of a tool has no content.
-    message = {"role": role, "content": fields.require("content", _content) if content is None else content}
-    return message | {"name": speaker} if speaker else message
-
-
-def _role(name: str, role: Any) -> str:
-    if _text(name, role) not in _ROLES:
-        raise unsupported(name, f"the role {reprlib.repr(role)}")
-    return _ROLES[role]
-
-
-def _content(name: str, content: Any) -> str:
-    if not isinstance(content, list):
-        return _text(name, content)
-    texts = []
-    for index, part in enumerate(content):
-        fields = _Fields(part, f"{name}[{index}]")
-        if (kind := fields.require("type", _text)) != "text":
-            raise unsupported(f"{name}[{index}].type", f"content of the type {reprlib.repr(kind)}")
-        texts.append(fields.require("text", _text))
-        fields.refuse_the_rest()
-    return "\n".join(texts)
-
-
-def _policy(policy: Any, manifest: Manifest) -> Policy:
-    if not isinstance(policy, str | Mapping):
-        raise LazyLLMError(f"policy must be a name or an object, not {reprlib.repr(policy)}")
-    return resolve_policy(named_policy(policy, manifest) if isinstance(policy, str) else policy, manifest)
-
-
-def _stop(name: str, stop: Any) -> list[str]:
-    stops = stop if isinstance(stop, list) else [stop]
-    if len(stops) > _MAX_STOPS or not all(isinstance(each, str) and each for each in stops):
-        raise LazyLLMError(f"{name} must be a string or a list of up to {_MAX_STOPS}, and none may be empty")
-    return stops
-
-
-def _wants_usage(name: str, options: Any) -> bool:
-    fields = _Fields(options, name)
-    wanted = fields.take("include_usage", _flag, False)
-    fields.refuse_the_rest()
-    return wanted
-
-
-def _up_to(most: int) -> Callable[[str, Any], float]:
-    def read(name: str, value: Any) -> float:
-        if not 0 <= require_number(name, value) <= most:
-            raise LazyLLMError(f"{name} must be from 0 to {most}, not {value}")
-        return float(value)
-
-    return read
-
-
-def _count(name: str, value: Any) -> int:
-    return require_integer(name, value, 1)
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise LazyLLMError(f"{name} must be a string, not {reprlib.repr(value)}")
-    return value
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise LazyLLMError(f"{name} must be true or false, not {reprlib.repr(value)}")
-    return value
+def _messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    found = []
+    for index, message in enumerate(messages):
+        if message.content is None and message.role != "assistant":
+            raise missing(f"messages[{index}].content")
+        calls = [
+            call.model_dump(include={"id": True, "type": True, "function": {"name", "arguments"}}, exclude_none=True)
+            for call in message.tool_calls
+        ]
+        optional = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
+        found.append(
+            {
+                "role": "system" if message.role == "developer" else message.role,
+                "content": "\n".join(part.text for part in message.content or ()),
+                **{name: value for name, value in optional.items() if value},
+            }
+        )
+    return found

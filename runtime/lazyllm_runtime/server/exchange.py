@@ -1,20 +1,21 @@
-"""One completion request over HTTP: its body, its answer, and a client that leaves."""
+"""One request over HTTP: its body, its answer, and a client that leaves."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, suppress
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Literal
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from lazyllm_runtime.results import Chunk
 from lazyllm_runtime.server.api_errors import ApiError
-from lazyllm_runtime.server.completion_request import read_request
+from lazyllm_runtime.server.completion_request import read_request, read_tokenize
 from lazyllm_runtime.server.replies import Reply, event
-from lazyllm_runtime.server.service import Service
+from lazyllm_runtime.server.service import Chunks, Service
+
+Route = Literal["completions", "chat", "tokenize"]
 
 _BODY_PATIENCE_S = 30
 _LINGER_S = 2
@@ -34,9 +35,9 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
 class Exchange(Response):
     """The status line waits for the first token, so that whatever goes wrong before it has its own status."""
 
-    def __init__(self, service: Service, chat: bool) -> None:
+    def __init__(self, service: Service, route: Route) -> None:
         super().__init__()
-        self._service, self._chat = service, chat
+        self._service, self._route = service, route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send, self._status = scope, receive, send, _CLIENT_LEFT
@@ -59,7 +60,8 @@ class Exchange(Response):
             self._status = 500
             raise
         finally:
-            self._service.metrics.requests.labels(self._status).inc()
+            if self._route != "tokenize":
+                self._service.metrics.requests.labels(self._status).inc()
 
     async def _body(self) -> bytes:
         request, limit, body = Request(self._scope, self._receive), self._service.settings.max_body_bytes, bytearray()
@@ -77,29 +79,40 @@ class Exchange(Response):
         return bytes(body)
 
     async def _answer(self, body: bytes) -> None:
-        settings = self._service.settings
-        request = await asyncio.to_thread(read_request, body, self._chat, settings, self._service.manifest)
-        reply = Reply(request, settings.model_name)
-        async with aclosing(self._service.run(request)) as chunks:
+        service, chat = self._service, self._route == "chat"
+        if self._route == "tokenize":
+            tokens = await service.tokenize(*await asyncio.to_thread(read_tokenize, body, service.settings))
+            context = service.manifest.shape.max_context
+            return await self._reply(json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens}))
+        request = await asyncio.to_thread(read_request, body, chat, service.settings, service.manifest)
+        # The place is free before the end is sent, and so before the client can ask again.
+        async with service.answering(request) as (reply, chunks):
             if request.stream:
-                return await self._stream(reply, chunks)
-            (completion,) = [chunk.completion async for chunk in chunks if chunk.completion]
-        self._status = 200
-        await json_response(reply.whole(completion))(self._scope, self._receive, self._send)
+                ending = await self._stream(reply, chunks)
+            else:
+                async for index, chunk in chunks:
+                    reply.add(index, chunk)
+        if request.stream:
+            return await self._write(ending.encode(), more=False)
+        await self._reply(await asyncio.to_thread(lambda: json_response(reply.whole())))
 
-    async def _stream(self, reply: Reply, chunks: AsyncIterator[Chunk]) -> None:
-        chunk, status = await anext(chunks), 200
+    async def _reply(self, response: Response) -> None:
+        self._status = 200
+        await response(self._scope, self._receive, self._send)
+
+    async def _stream(self, reply: Reply, chunks: Chunks) -> str:
+        """Returns the last events, unsent."""
+        events = "".join(reply.events(*await anext(chunks)))
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            while not chunk.completion:
-                await self._write("".join(reply.events(chunk)).encode(), more=True)
-                chunk = await anext(chunks)
-            ending = "".join(reply.events(chunk))
-            await anext(chunks, None)  # Frees the place before the client can ask again.
+            while not reply.is_finished:
+                await self._write(events.encode(), more=True)
+                events = "".join(reply.events(*await anext(chunks)))
         except ApiError as error:
-            ending, status = event(error.body), error.status
-        self._status = status
-        await self._write(ending.encode(), more=False)
+            self._status = error.status
+            return event(error.body)
+        self._status = 200
+        return events
 
     async def _refuse(self, error: ApiError) -> None:
         response = json_response(error.body, error.status, error.headers)

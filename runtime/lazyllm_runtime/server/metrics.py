@@ -24,6 +24,8 @@ class Metrics:
 
         self.requests = counter("requests", "Completion requests, by HTTP status; 499 if the client left", "status")
         self.generated_tokens = counter("generated_tokens", "Tokens generated")
+        self._drafted = counter("drafted_tokens", "Guesses that were checked, in finished requests")
+        self._accepted = counter("accepted_tokens", "Guesses that were right")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests")
         self._reused_tokens = counter("reused_prompt_tokens", "Work that the prefix cache saved, in tokens")
         self._routes = counter("routes", "Finished requests, by what the policy chose for them", "route")
@@ -36,7 +38,11 @@ class Metrics:
         Gauge("lazyllm_requests_in_flight", "Running or waiting", registry=registry).set_function(requests_in_flight)
         registry.register(_EngineCollector(requests_in_flight, scheduler))
 
-    def record(self, completion: Completion) -> None:
+    def record(self, completion: Completion, with_prompt: bool) -> None:
+        self._drafted.inc(completion.stats.drafted_tokens)
+        self._accepted.inc(completion.stats.accepted_tokens)
+        if not with_prompt:  # Another answer to the same prompt has counted it.
+            return
         self._prompt_tokens.inc(completion.stats.prompt_tokens)
         self._reused_tokens.inc(cached_tokens(completion.stats))
         self._routes.labels(completion.stats.route).inc()

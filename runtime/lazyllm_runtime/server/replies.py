@@ -1,71 +1,174 @@
 """The bodies of answers, whole and streamed."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from time import time
 from typing import Any
 from uuid import uuid4
 
-from lazyllm_runtime.results import Chunk, Completion, Stats
+from lazyllm_runtime.engine.generation import Generation
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.results import Answer, Chunk, Completion, Logprob, Stats, ToolCall
 from lazyllm_runtime.server.completion_request import CompletionRequest
 
+Json = dict[str, Any]
 
-def event(content: dict[str, Any]) -> str:
+
+def event(content: Json) -> str:
     """In ASCII, because some clients take U+2028 and its like for the end of a line."""
     return f"data: {json.dumps(content)}\n\n"
 
 
 class Reply:
-    def __init__(self, request: CompletionRequest, model_name: str) -> None:
-        self._request, self._begun = request, False
+    """`generations` are its choices: `n` for each prompt in turn."""
+
+    def __init__(self, request: CompletionRequest, name: str, model: Model, generations: Sequence[Generation]) -> None:
+        self._request, self._model, self._generations = request, model, generations
         self._heading = {
             "id": f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid4().hex}",
             "object": "chat.completion" + ".chunk" * request.stream if request.chat else "text_completion",
             "created": int(time()),
-            "model": model_name,
+            "model": name,
         }
+        self._completions: dict[int, Completion] = {}
+        self._offsets: dict[int, int] = {}
+        """For each choice that has begun, the characters of its tokens so far."""
+        self._calls_sent, self._generated = [0] * len(generations), 0
 
-    def whole(self, completion: Completion) -> dict[str, Any]:
-        message = {"role": "assistant", "content": completion.text, "refusal": None}
-        said = {"message": message} if self._request.chat else {"text": completion.text}
-        return self._with_choice(said, completion.finish_reason) | {"usage": _usage(completion)}
+    @property
+    def is_finished(self) -> bool:
+        return len(self._completions) == len(self._generations)
 
-    def events(self, chunk: Chunk) -> Iterator[str]:
-        if self._request.chat and not self._begun:
-            yield self._piece("", role="assistant")
-        if chunk.text or not (self._begun or self._request.chat):
-            yield self._piece(chunk.text)
-        self._begun = True
+    def add(self, index: int, chunk: Chunk) -> Chunk:
+        if self._request.max_new_tokens == 0 and chunk.completion:  # Only the echo was asked for.
+            nothing = replace(chunk.completion, text="", token_ids=[], finish_reason="length", logprobs=None)
+            chunk = Chunk("", chunk.token_id, nothing)
+        else:
+            self._generated += 1
         if chunk.completion:
-            yield self._piece(None, chunk.completion.finish_reason)
+            self._completions[index] = chunk.completion
+        return chunk
+
+    def whole(self) -> Json:
+        choices = []
+        for index, completion in sorted(self._completions.items()):
+            calls, logprobs = completion.tool_calls, completion.logprobs or []
+            message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
+            if calls:
+                message |= {"content": completion.text or None, "tool_calls": list(map(_tool_call, calls))}
+            said = (
+                self._chat({"message": message}, logprobs)
+                if self._request.chat
+                else self._text(index, completion.text, logprobs)
+            )
+            choices.append({"index": index, **said, "finish_reason": completion.finish_reason})
+        return {**self._heading, "choices": choices, "usage": self._usage(), **_documents(self._completions[0])}
+
+    def events(self, index: int, chunk: Chunk) -> Iterator[str]:
+        chunk, begins, chat = self.add(index, chunk), index not in self._offsets, self._request.chat
+        logprobs = [chunk.logprob] if chunk.logprob else []
+        if chat:
+            if begins:
+                self._offsets[index] = 0
+                yield self._piece(index, self._chat({"delta": {"role": "assistant", "content": ""}}, None))
+            if chunk.text or logprobs:
+                yield self._piece(index, self._chat({"delta": {"content": chunk.text}}, logprobs))
+            for call in chunk.tool_calls:
+                delta = {"tool_calls": [{"index": self._calls_sent[index], **_tool_call(call)}]}
+                self._calls_sent[index] += 1
+                yield self._piece(index, self._chat({"delta": delta}, None))
+        elif chunk.text or logprobs or begins:
+            yield self._piece(index, self._text(index, chunk.text, logprobs))
+        if chunk.completion:
+            ending: Json = {"delta": {}} if chat else {"text": ""}
+            yield self._piece(index, {**ending, "logprobs": None}, chunk.completion)
+        if self.is_finished:
             if self._request.stream_usage:
-                yield event({**self._heading, "choices": [], "usage": _usage(chunk.completion)})
+                yield event({**self._heading, "choices": [], "usage": self._usage()})
             yield "data: [DONE]\n\n"
 
-    def _piece(self, text: str | None, finish_reason: str | None = None, **delta: str) -> str:
-        said = (
-            {"delta": {} if text is None else {**delta, "content": text}}
-            if self._request.chat
-            else {"text": text or ""}
-        )
-        return event(self._with_choice(said, finish_reason) | ({"usage": None} if self._request.stream_usage else {}))
+    def _piece(self, index: int, said: Json, ended: Completion | None = None) -> str:
+        choice = {"index": index, **said, "finish_reason": ended and ended.finish_reason}
+        usage = self._usage() if self._request.usage_in_every_chunk else None
+        tail = {"usage": usage} if self._request.stream_usage or usage else {}
+        return event({**self._heading, "choices": [choice], **tail, **_documents(ended)})
 
-    def _with_choice(self, said: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
-        return {**self._heading, "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}]}
+    def _chat(self, said: Json, logprobs: Sequence[Logprob] | None) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            return {
+                "token": self._spelling(token),
+                "logprob": logprob,
+                "bytes": list(self._model.vocabulary.bytes_of(token)),
+            }
+
+        content = [
+            entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*rival) for rival in each.top.items()]}
+            for each in logprobs or ()
+        ]
+        return {**said, "logprobs": {"content": content, "refusal": None} if content else None}
+
+    def _text(self, index: int, text: str, logprobs: Sequence[Logprob]) -> Json:
+        entries: list[tuple[int, Logprob | None]] = [(each.token_id, each) for each in logprobs]
+        if self._request.echo and index not in self._offsets:
+            generation, prompt = self._generations[index], self._request.prompts[index // self._request.n]
+            token_ids, tokenizer = generation.prompt.sent_ids.tolist(), self._model.encoder.tokenizer
+            text = (prompt if isinstance(prompt, str) else tokenizer.decode(token_ids) if tokenizer else "") + text
+            entries = [*zip(token_ids, [None, *(generation.prompt_logprobs or ())], strict=False), *entries]
+        self._offsets.setdefault(index, 0)
+        if self._request.options.get("logprobs") is None:
+            return {"text": text, "logprobs": None}
+        tokens, offsets = [self._spelling(token) for token, _ in entries], []
+        for (token, _), spelling in zip(entries, tokens, strict=True):
+            offsets.append(self._offsets[index])
+            self._offsets[index] += 0 if self._model.vocabulary.is_special(token) else len(spelling)
+        columns = {
+            "tokens": tokens,
+            "token_logprobs": [each and each.logprob for _, each in entries],
+            "top_logprobs": [each and self._rivals(each) for _, each in entries],
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": columns}
+
+    def _rivals(self, logprob: Logprob) -> dict[str, float]:
+        """With the token itself. Of two that are spelt alike, the likelier stays."""
+        rivals: dict[str, float] = {}
+        for token, value in (logprob.top | {logprob.token_id: logprob.logprob}).items():
+            rivals.setdefault(self._spelling(token), value)
+        return rivals
+
+    def _spelling(self, token: int) -> str:
+        return self._model.vocabulary.bytes_of(token).decode(errors="replace")
+
+    def _usage(self) -> Json:
+        """Each prompt counts once. Until it has ended, only its length is known."""
+        firsts = range(0, len(self._generations), self._request.n)
+        stats = [self._completions[index].stats for index in firsts if index in self._completions]
+        running = (self._generations[index] for index in firsts if index not in self._completions)
+        prompt_tokens = sum(each.prompt_tokens for each in stats) + sum(len(each.prompt.sent_ids) for each in running)
+        usage: Json = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt_tokens + self._generated,
+        }
+        if self.is_finished:
+            usage["prompt_tokens_details"] = {
+                "cached_tokens": sum(map(cached_tokens, stats)),
+                "route": ",".join(dict.fromkeys(each.route for each in stats)),
+                "computed_share": round(
+                    sum(each.prompt_computed * each.prompt_tokens for each in stats) / prompt_tokens, 4
+                ),
+            }
+        return usage
 
 
-def _usage(completion: Completion) -> dict[str, Any]:
-    stats, generated = completion.stats, len(completion.token_ids)
-    return {
-        "prompt_tokens": stats.prompt_tokens,
-        "completion_tokens": generated,
-        "total_tokens": stats.prompt_tokens + generated,
-        "prompt_tokens_details": {
-            "cached_tokens": cached_tokens(stats),
-            "route": stats.route,
-            "computed_share": round(stats.prompt_computed, 4),
-        },
-    }
+def _tool_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": uuid4().hex[:9], "type": "function", "function": function}  # Mistral's template wants nine.
+
+
+def _documents(completion: Completion | None) -> Json:
+    return {"documents": completion.documents} if isinstance(completion, Answer) else {}
 
 
 def cached_tokens(stats: Stats) -> int:

@@ -2,22 +2,31 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Iterator
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from time import perf_counter
 
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.decoding.grammar import GrammarError
 from lazyllm_runtime.engine.generation import Generation
 from lazyllm_runtime.engine.scheduler import Scheduler
-from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
+from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model, logger
+from lazyllm_runtime.options import ChatOptions
+from lazyllm_runtime.request_maker import RequestMaker
 from lazyllm_runtime.results import Chunk
 from lazyllm_runtime.server.api_errors import ApiError
-from lazyllm_runtime.server.completion_request import CompletionRequest
+from lazyllm_runtime.server.completion_request import CompletionRequest, blamed_on
 from lazyllm_runtime.server.metrics import Metrics
+from lazyllm_runtime.server.replies import Reply
 from lazyllm_runtime.server.settings import Settings
+from lazyllm_runtime.text.prompts import Prompt
+
+Chunks = AsyncGenerator[tuple[int, Chunk], None]
+"""Each with the index of its choice."""
 
 _LONGEST_RETRY_S = 30
 
@@ -27,46 +36,68 @@ class Service:
         self.settings, self.manifest = settings, Bundle(settings.folder).manifest
         # Each thread that tokenises a long prompt keeps that much heap, so only one does.
         self._checker = ThreadPoolExecutor(1, "lazyllm-check")
-        self.loading = self._checker.submit(Model.load, settings.folder, settings.engine)
+        self._helpers = ThreadPoolExecutor(settings.engine.max_sequences + settings.max_queue, "lazyllm-help")
+        """For schemas and documents, which may take long, and must hold up no other request."""
+        self.loading = self._checker.submit(_load, settings)
         self._in_flight, self._usual_s = 0, 0.0
         self.metrics = Metrics(lambda: self._in_flight, self._scheduler)
 
-    async def run(self, request: CompletionRequest) -> AsyncGenerator[Chunk, None]:
-        """Closing it, or cancelling its reader, stops the work and frees the place."""
-        arrived, first = perf_counter(), True
+    @asynccontextmanager
+    async def answering(self, request: CompletionRequest) -> AsyncIterator[tuple[Reply, Chunks]]:
+        """Leaving it stops the work and frees the place."""
+        arrived, cancel = perf_counter(), threading.Event()
         with self._place():
             try:
-                model = await asyncio.shield(asyncio.wrap_future(self.loading))
-                async with aclosing(model.engine.astream(await self._checked(model, request))) as chunks:
-                    async for chunk in chunks:
-                        if first:
-                            self.metrics.first_token.observe(perf_counter() - arrived)
-                        first = False
-                        self.metrics.generated_tokens.inc()
-                        if chunk.completion:
-                            self.metrics.record(chunk.completion)
-                            self._usual_s += (chunk.completion.stats.total_s - self._usual_s) / 4
-                        yield chunk
-            except LazyLLMError as error:  # The request was sound, so this is the model's or the machine's fault.
-                logger.error("a request failed: %s", error)
-                raise ApiError(500, str(error)) from None
+                model = await self._model()
+                generations = await self._checked(model, request, cancel)
+                async with aclosing(self._run(model, request, generations, arrived)) as chunks:
+                    yield Reply(request, self.settings.model_name, model, generations), chunks
+            finally:
+                cancel.set()
 
-    async def _checked(self, model: Model, request: CompletionRequest) -> Generation:
+    async def tokenize(self, prompt: Prompt, options: ChatOptions, add_special_tokens: bool) -> list[int]:
+        encoder = (await self._model()).encoder
+        encode = partial(encoder.encode, prompt, chat=options)
+        if not add_special_tokens and isinstance(prompt, str):
+            encode = partial(encoder.template_piece, prompt)
+        with blamed_on("prompt" if isinstance(prompt, str) else "messages"):
+            return await asyncio.wrap_future(self._checker.submit(encode)) if prompt else []
+
+    async def _model(self) -> Model:
+        with _explaining_failures():
+            return await asyncio.shield(asyncio.wrap_future(self.loading))
+
+    async def _run(
+        self, model: Model, request: CompletionRequest, generations: Sequence[Generation], arrived: float
+    ) -> Chunks:
+        first = True
+        with _explaining_failures():
+            async with aclosing(model.engine.astream(generations)) as chunks:
+                async for index, chunk in chunks:
+                    if first:
+                        self.metrics.first_token.observe(perf_counter() - arrived)
+                    first = False
+                    self.metrics.generated_tokens.inc()
+                    if chunk.completion:
+                        self.metrics.record(chunk.completion, with_prompt=index % request.n == 0)
+                        self._usual_s += (chunk.completion.stats.total_s - self._usual_s) / 4
+                    yield index, chunk
+
+    async def _checked(self, model: Model, request: CompletionRequest, cancel: threading.Event) -> list[Generation]:
         """Tokenises outside the queue, so that a bad prompt is refused at once."""
-        limits = request.max_new_tokens, self.settings.max_new_tokens, self.manifest.shape.max_context
-        prepare = partial(
-            model.generation,
-            request.prompt,
-            min(filter(None, limits)),
-            request.policy,
-            within_pool=request.max_new_tokens is None,
-            **request.options,
-        )
-        try:
-            return await asyncio.wrap_future(self._checker.submit(prepare))
-        except LazyLLMError as error:
-            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else "invalid_value"
-            raise ApiError(400, str(error), "messages" if request.chat else "prompt", code) from None
+        options, asked, generations = request.options, request.max_new_tokens, []
+        limits = 1 if asked == 0 else asked, self.settings.max_new_tokens, self.manifest.shape.max_context
+        arguments = min(filter(None, limits)), request.policy, asked is None
+        with blamed_on("messages" if request.chat else "prompt"):
+            compiling = self._helpers if options.get("response_format") or options.get("tools") else self._checker
+            maker = await asyncio.wrap_future(compiling.submit(RequestMaker, model, options, cancel, request.n))
+            if options.get("logprobs") is not None and model.encoder.tokenizer:
+                with blamed_on("logprobs"):
+                    _ = model.vocabulary.trie  # The reply spells its tokens with this.
+            preparing = self._helpers if options.get("documents") else self._checker
+            for prompt in request.prompts:  # One at a time, so that other requests get their turn.
+                generations += await asyncio.wrap_future(preparing.submit(maker.generations, prompt, *arguments))
+        return generations
 
     def _scheduler(self) -> Scheduler | None:
         loaded = self.loading.done() and not self.loading.exception()
@@ -86,3 +117,21 @@ class Service:
             yield
         finally:
             self._in_flight -= 1
+
+
+def _load(settings: Settings) -> Model:
+    model = Model.load(settings.folder, settings.engine)
+    with suppress(LazyLLMError):  # A request that needs it gets the error.
+        _ = model.vocabulary.trie  # Building it later would stop every other thread.
+    return model
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise ApiError(400, str(error), code="invalid_value") from None
+    except LazyLLMError as error:  # The request was sound, so this is the model's or the machine's fault.
+        logger.error("a request failed: %s", error)
+        raise ApiError(500, str(error)) from None

@@ -23,6 +23,7 @@ class Settings:
     max_new_tokens: int | None
     """The most that any answer may have."""
     engine: EngineSettings
+    cors_origins: tuple[str, ...] = ()
 
 
 def default_prefix_cache_mb(manifest: Manifest) -> float:

@@ -16,17 +16,23 @@ from lazyllm_runtime.errors import LazyLLMError
 Messages = Sequence[Mapping[str, Any]]
 
 
-def render_chat(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
+def checked_messages(messages: Messages) -> Messages:
+    """A message that calls tools may have no content."""
     for index, message in enumerate(messages):
-        for field in "role", "content":
+        calls_only = isinstance(message, Mapping) and message.get("content") is None and message.get("tool_calls")
+        for field in ("role",) if calls_only else ("role", "content"):
             if not isinstance(message, Mapping) or not isinstance(message.get(field), str):
                 raise LazyLLMError(f"chat message {index} needs a string {field!r}")
-    if not any(message["content"] for message in messages):
+    if not any(message.get("content") or message.get("tool_calls") for message in messages):
         raise LazyLLMError("the prompt is empty")
+    return [{**message, "content": message.get("content") or ""} for message in messages]
+
+
+def render_chat(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+    given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
+    messages = checked_messages(messages)
     try:
-        return _compile(template).render(
-            special_tokens, messages=messages, add_generation_prompt=True, tools=None, documents=None
-        )
+        return _compile(template).render(given, messages=messages)
     except Exception as error:  # A template is a program, and can raise anything.
         raise LazyLLMError(f"the model's chat template failed: {error}") from error
 

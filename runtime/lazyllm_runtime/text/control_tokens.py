@@ -67,7 +67,8 @@ class ControlTokens:
             for token_id, token in self._tokens.items()
         }
         tokenizer.add_tokens(list(aliases.values()))
-        return tokenizer, {tokenizer.token_to_id(alias.content): token_id for token_id, alias in aliases.items()}
+        alias_ids = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {alias_ids[alias.content]: token_id for token_id, alias in aliases.items()}
 
 
 def _map_texts(change: Callable[[str], str], value: Any) -> Any:

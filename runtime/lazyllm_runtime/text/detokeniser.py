@@ -33,7 +33,14 @@ def find_tokens(texts: Sequence[str], wanted: str) -> slice | None:
 class TextStream:
     """`text` only grows, and ends equal to the whole decode, cut before the first stop string."""
 
-    def __init__(self, tokenizer: Tokenizer | None, stop: str | Sequence[str] | None) -> None:
+    _token_ids: list[int]
+    _waiting: list[int]
+    _decoded: int
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, stop: str | Sequence[str] | None, shown: Sequence[str] = ()
+    ) -> None:
+        """Special tokens are left out of the text, but for those in `shown`."""
         stop = [] if stop is None else [stop] if isinstance(stop, str) else stop
         if not isinstance(stop, list | tuple) or not all(isinstance(item, str) and item for item in stop):
             raise LazyLLMError(f"stop must be a non-empty string or a list of them, not {reprlib.repr(stop)}")
@@ -42,8 +49,10 @@ class TextStream:
         self._tokenizer, self._stop = tokenizer, list(stop)
         self.watched: dict[int, str] = {}
         """The special tokens that a stop string spells. Each has a stand-in, a surrogate, which no text holds."""
-        for token_id, token in tokenizer.get_added_tokens_decoder().items() if tokenizer and stop else ():
-            if token.special and any(token.content in each for each in stop) and len(self.watched) < _STAND_INS:
+        for token_id, token in tokenizer.get_added_tokens_decoder().items() if tokenizer and (stop or shown) else ():
+            if token.special and token.content in shown:
+                self.watched[token_id] = token.content
+            elif token.special and any(token.content in each for each in stop) and len(self.watched) < _STAND_INS:
                 mark = self.watched[token_id] = chr(0xD800 + len(self.watched))
                 self._stop[len(stop) :] = [each.replace(token.content, mark) for each in self._stop[-len(stop) :]]
         self._held = self.text = ""
@@ -85,8 +94,7 @@ class TextStream:
     def _restart(self, after_text: bool) -> None:
         """Any word will do for the text before, and the real one might end within a character."""
         self._decoder, self._decoded = DecodeStream(skip_special_tokens=True), 0
-        self._token_ids: list[int] = []
-        self._waiting: list[int] = []
+        self._token_ids, self._waiting = [], []
         if self._tokenizer and after_text:
             self._token_ids = self._tokenizer.encode("a", add_special_tokens=False).ids
             self._decoded = len(self._decoder.step(self._tokenizer, self._token_ids) or "")
@@ -95,7 +103,7 @@ class TextStream:
         return str(tokenizer.decode(self._token_ids)[self._decoded :])
 
     def _show(self, text: str) -> None:
-        self.text += text.translate(dict.fromkeys(map(ord, self.watched.values())))
+        self.text += text.translate(dict.fromkeys(ord(mark) for mark in self.watched.values() if len(mark) == 1))
 
     @staticmethod
     def _may_continue_bytes(tokenizer: Tokenizer, token_id: int) -> bool:

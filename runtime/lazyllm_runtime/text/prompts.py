@@ -15,16 +15,20 @@ from tokenizers import Tokenizer
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.folder import describe_file
 from lazyllm_runtime.bundle.manifest import StoredFile
-from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
-from lazyllm_runtime.text.chat import Messages, render_chat
+from lazyllm_runtime.errors import LazyLLMError, OptionError, PromptTooLongError, blaming, require_flag
+from lazyllm_runtime.options import ChatOptions
+from lazyllm_runtime.text.chat import Messages, checked_messages, render_chat
 from lazyllm_runtime.text.control_tokens import ControlTokens
 from lazyllm_runtime.text.files import MAX_JSON_CHARACTERS, read_text
+from lazyllm_runtime.text.tool_templates import ToolTemplate
+from lazyllm_runtime.text.tools import checked_json, checked_tools
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Messages
 
 _MOST_BYTES_AT_ONCE, _PART_CHARACTERS = 2**20, 2**15
 _TOKENS_A_SEAM = 32
 """The most that cutting a text in two can add."""
+_OWN_VARIABLES = "messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"
 
 
 def max_prompt_characters(max_context: int) -> int:
@@ -66,7 +70,7 @@ class PromptEncoder:
     def spells_control_token(self, value: object) -> bool:
         return self._controls is not None and self._controls.are_spelt_in(value)
 
-    def encode(self, prompt: Prompt, reply_start: str = "") -> list[int]:
+    def encode(self, prompt: Prompt, reply_start: str = "", chat: ChatOptions | None = None) -> list[int]:
         """`reply_start` follows a text prompt, or opens the model's turn in a chat."""
         items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if not isinstance(items, Sequence) or isinstance(items, bytes | bytearray):
@@ -75,19 +79,25 @@ class PromptEncoder:
             )
         if not items:
             raise LazyLLMError("the prompt is empty")
+        if isinstance(items[0], Mapping):
+            return self._checked(self._tokenize_chat(items, chat or {}, reply_start))
+        for name in (name for name in ChatOptions.__annotations__ if (chat or {}).get(name)):
+            raise OptionError(f"{name} goes with chat messages, not with a plain prompt", name)
         if isinstance(items, str):
             start_token = self._special_tokens.get("bos_token")
             items = self._tokenize(
                 items + reply_start, add_special_tokens=not (start_token and items.startswith(start_token))
             )
-        elif isinstance(items[0], Mapping):
-            items = self._tokenize_framed(items, lambda messages: self.render(messages) + reply_start)
         return self._checked(items)
 
-    def render(self, messages: Messages) -> str:
+    @cached_property
+    def tool_template(self) -> ToolTemplate:
+        return ToolTemplate(lambda messages, tools: self.render(messages, {"tools": tools}))
+
+    def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
         if not self._chat_template:
             raise LazyLLMError("this bundle has no chat template, or an empty one; give the prompt as plain text")
-        return render_chat(self._chat_template, messages, self._special_tokens)
+        return render_chat(self._chat_template, messages, {**self._special_tokens, **(variables or {})})
 
     @property
     def writes_the_date(self) -> bool:
@@ -132,6 +142,39 @@ class PromptEncoder:
     @cached_property
     def _controls(self) -> ControlTokens | None:
         return self.tokenizer and ControlTokens(self.tokenizer, "\n".join(self._between_turns))
+
+    def _tokenize_chat(self, messages: Messages, chat: ChatOptions, reply_start: str) -> list[int]:
+        messages, variables = checked_messages(messages), self._template_variables(chat)
+        if (tools := checked_tools(chat.get("tools"))) or any(_is_of_tools(each) for each in messages):
+            messages, variables["tools"] = self.tool_template.adapted(messages, tools)
+        if not chat.get("continue_final_message"):
+            return self._tokenize_framed((messages, variables), lambda given: self.render(*given) + reply_start)
+        mark = uuid4().hex
+        messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}]
+
+        def up_to_the_mark(given: tuple[Messages, Mapping[str, Any]]) -> str:
+            text, found, rest = self.render(*given).rpartition(mark)
+            if not found:
+                raise LazyLLMError("the chat template leaves out the final message, so it cannot be continued")
+            return text if rest.startswith(" ") else text.rstrip()  # This template trims its messages.
+
+        return self._tokenize_framed((messages, variables), up_to_the_mark)
+
+    def _template_variables(self, chat: ChatOptions) -> dict[str, Any]:
+        continues, opens_reply = (
+            None if chat.get(name) is None else require_flag(name, chat.get(name))
+            for name in ("continue_final_message", "add_generation_prompt")
+        )
+        if continues and opens_reply:
+            raise OptionError("continue_final_message cannot go with add_generation_prompt", "add_generation_prompt")
+        with blaming("chat_template_kwargs"):
+            given = chat.get("chat_template_kwargs")
+            variables = checked_json("chat_template_kwargs", {} if given is None else given, MAX_JSON_CHARACTERS)
+            if not isinstance(variables, dict):
+                raise LazyLLMError(f"chat_template_kwargs must be an object, not {reprlib.repr(variables)}")
+            for name in variables.keys() & {*_OWN_VARIABLES, *self._special_tokens}:
+                raise LazyLLMError(f"chat_template_kwargs cannot set {name!r}")
+        return variables | {"add_generation_prompt": not continues and opens_reply is not False}
 
     def _tokenize_framed(self, content: Any, frame: Callable[[Any], str], name: str = "the prompt") -> list[int]:
         """Only what `frame` puts around the content may hold control tokens."""
@@ -186,6 +229,10 @@ class PromptEncoder:
                     f"token id {token} at index {index} is outside the vocabulary (0 to {self._shape.vocab_size - 1})"
                 )
         return [int(token) for token in token_ids]
+
+
+def _is_of_tools(message: Mapping[str, Any]) -> bool:
+    return message["role"] == "tool" or bool(message.get("tool_calls"))
 
 
 def _load_tokenizer(bundle: Bundle) -> Tokenizer:

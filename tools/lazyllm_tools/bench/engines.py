@@ -58,10 +58,10 @@ class Ours(Engine):
         model = Model.load(
             self.folder, EngineSettings(self.backend, self.device, threads, max_sequences=self.max_sequences)
         )
-        model.end_token_ids = []
 
         def generate(prompt: list[int], count: int, policy: Policy | None) -> Iterator[int]:
-            yield from (chunk.token_id for chunk in model.engine.stream(model.generation(prompt, count, policy)))
+            generation = model.generation(prompt, count, policy, ignore_eos=True, speculate="off")
+            yield from (chunk.token_id for chunk in model.engine.stream(generation))
 
         return generate
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_plugins.operations import MAX_WINDOW
+from lazyllm_runtime.backends.memory import Memory
 from lazyllm_runtime.cache.slot_index import AttentionMetadata
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.sequence import Sequence
@@ -54,7 +55,7 @@ class Survey:
     def add(self, case: ProbeCase, attention: Attention) -> None:
         newest, window = (np.array(list(attention[width].values())) for width in WINDOWS)
         if case.shape in _ASKED_AT_THE_END and case.evidence:  # Heads that suit only look-ups mislead on prose.
-            self._lifts.append(spread(window, _BODY)[..., case.evidence].mean(-1) * len(case.prompt))
+            self._lifts.append(spread(Memory(), window, _BODY)[..., case.evidence].mean(-1) * len(case.prompt))
         if case.probe.answers_at_once:
             self._reading.append(newest[..., _BODY].sum(-1).mean(-1))
 

@@ -41,6 +41,8 @@ class Outcome:
     route: str = ""
     evidence_kept: bool | None = None
     divergence: float | None = None
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Run:
 
 
 class _Steps(Observer):
+    allows_drafts = True
+
     def __init__(self) -> None:
         self.logits: list[Logits] = []
         self.prefill_depths: Indices
@@ -134,6 +138,8 @@ def _outcome(completion: Completion, prompt_tokens: int, choosing_s: float = 0) 
         float(np.mean(stats.prefill_tokens_per_layer)) / prompt_tokens,
         stats.prompt_computed * stats.prompt_tokens / prompt_tokens,
         route=stats.route,
+        drafted_tokens=stats.drafted_tokens,
+        accepted_tokens=stats.accepted_tokens,
     )
 
 

@@ -90,6 +90,7 @@ def table(rows: Sequence[Row]) -> list[list[str]]:
         "KL": ["" if row.divergence is None else f"{row.divergence:.3f}" for row in rows],
         "evidence kept": [_share_text(row.evidence_kept) for row in rows],
         "answer in documents": [_share_text(row.answer_in_documents) for row in rows],
+        "drafts accepted": [_share_text(row.acceptance) for row in rows],
         "routes": [_routes_text(row.routes) for row in rows],
     }
     columns = [[heading, *column] for heading, column in optional.items() if any(column)]

@@ -45,6 +45,8 @@ class Row:
     """How many records took each."""
     shape: str = ""
     """Empty for the whole data set."""
+    acceptance: float | None = None
+    """The share of drafted tokens that were right."""
 
 
 def summarise(data: Data, outcomes: Sequence[Outcomes], names: Sequence[str]) -> list[Row]:
@@ -107,4 +109,5 @@ def _row(name: str, results: Sequence[tuple[Record, Outcomes]], too_long: int) -
         evidence_kept=mean_where_known("evidence_kept"),
         divergence=mean_where_known("divergence"),
         routes=dict(Counter(own[name].route for _, own in results).most_common()),
+        acceptance=mean("accepted_tokens") / drafted if (drafted := mean("drafted_tokens")) else None,
     )

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 from lazyllm_runtime import Answer, LazyLLMError
 from lazyllm_runtime.model import Model
-from lazyllm_runtime.rag.answering import answer_from_documents, store_documents
+from lazyllm_runtime.rag.answering import Question
 from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE, MATCH, SALIENCIES
+from lazyllm_runtime.request_maker import RequestMaker
 from lazyllm_tools.document_files import paragraphs
 from lazyllm_tools.evaluation.records import Record
 
@@ -26,7 +28,7 @@ class LatestCache:
         self._folder = self._folder or TemporaryDirectory()
         path = Path(self._folder.name, "documents.safetensors")
         if documents != self._documents:
-            store_documents(model, documents, path, DEFAULT_PREAMBLE, None)
+            model.answerer.store(documents, path, DEFAULT_PREAMBLE, None)
             self._documents = documents
         return path
 
@@ -70,17 +72,8 @@ class Superposed:
         documents = paragraphs(record.context)
         try:
             cache = self.cache.of(model, documents) if self.stored else None
-            return answer_from_documents(
-                model,
-                record.question,
-                documents,
-                self.top_k,
-                max_new_tokens,
-                cache,
-                DEFAULT_PREAMBLE,
-                self.saliency,
-                None,
-            )
+            question = Question(record.question, documents, self.top_k, DEFAULT_PREAMBLE, self.saliency, cache)
+            return cast(Answer, model.complete(RequestMaker(model, {}).answers(question, max_new_tokens)[0]))
         except LazyLLMError as error:
             raise LazyLLMError(f"{record.where}: {error}") from None
 

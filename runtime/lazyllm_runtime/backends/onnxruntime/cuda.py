@@ -9,7 +9,7 @@ import onnxruntime as ort
 from lazyllm_runtime.backends.base import GPU_TUNING, Graph
 from lazyllm_runtime.backends.memory import Array, dtype_name
 from lazyllm_runtime.backends.onnxruntime.sessions import explaining_run_errors, open_session
-from lazyllm_runtime.backends.stepwise import StoredGraphsBackend
+from lazyllm_runtime.backends.stored_graphs import StoredGraphsBackend
 from lazyllm_runtime.backends.torch.memory import TorchMemory, require_device
 from lazyllm_runtime.backends.torch.selection import open_selection, selection_graphs
 from lazyllm_runtime.bundle import Bundle
@@ -50,6 +50,7 @@ class OnnxRuntimeCudaBackend(StoredGraphsBackend):
         index = self.memory.device.index
         _register_shared_arena(index)
         settings = {"device_id": str(index), "user_compute_stream": str(self.memory.stream_handle)}
+        settings["use_tf32"] = "0"  # Rotary angles are a float32 MatMul, and TF32 counts positions only up to 2,048.
         session = open_session(self._bundle, name, 1, (_PROVIDER, settings))
         self._bundle.require_all_unchanged()  # Some graphs open on first use.
         if _PROVIDER not in session.get_providers():

@@ -75,8 +75,7 @@ class JoinedBackend(Backend):
         return super().can_batch(segments) and self._attention.takes(segments, _lanes_of(segments))
 
     def run_to_logits(self, layers: range, batch: ForwardBatch) -> tuple[Array, NDArray[np.float32]]:
-        for segment, rows in zip(batch.segments, batch.rows, strict=True):
-            self._gather(segment.states, self._states[rows])
+        self._load(layers, batch)
         logits = np.empty(len(batch) * self.manifest.shape.vocab_size, np.float32)
         self._bound.bind(self._logit_names, logits)
         self._run_gates(2 * layers.start - 1, self._head_gate, layers, batch)

@@ -3,7 +3,7 @@
 from lazyllm_runtime.backends.base import Graph, Tuning
 from lazyllm_runtime.backends.memory import Memory
 from lazyllm_runtime.backends.onnxruntime.sessions import open_on_cpu, prepare_cpu
-from lazyllm_runtime.backends.stepwise import StoredGraphsBackend
+from lazyllm_runtime.backends.stored_graphs import StoredGraphsBackend
 from lazyllm_runtime.bundle import Bundle
 
 

@@ -6,9 +6,10 @@ from typing import Any
 from lazyllm_plugins.tensorrt_plugins import dtype_names, register_plugins
 from lazyllm_runtime.backends.base import GPU_TUNING, Graph
 from lazyllm_runtime.backends.memory import Array, dtype_name
-from lazyllm_runtime.backends.stepwise import StoredGraphsBackend
+from lazyllm_runtime.backends.stored_graphs import StoredGraphsBackend
 from lazyllm_runtime.backends.tensorrt.support import REBUILD, import_tensorrt, require_same_gpu, require_same_version
-from lazyllm_runtime.backends.torch.memory import Replays, TorchMemory, require_device
+from lazyllm_runtime.backends.torch.memory import TorchMemory, require_device
+from lazyllm_runtime.backends.torch.replays import Replays
 from lazyllm_runtime.backends.torch.selection import load_kernels
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
@@ -32,7 +33,7 @@ class TensorRtBackend(StoredGraphsBackend):
         self.memory = TorchMemory(device)
         self._is_rtx = build.package == "tensorrt_rtx"
         # TensorRT-RTX swaps in kernels as it specialises them, so it must decide itself when to capture.
-        self.replays = None if self._is_rtx else Replays()
+        self.replays = None if self._is_rtx else Replays(one_a_layer=True)
         for dtype in {"float32", bundle.manifest.dtype}:  # Now, so that a failure is not inside a plugin's enqueue.
             load_kernels(self.memory, dtype)
         register_plugins(trt)

@@ -1,6 +1,6 @@
-"""Buffers on a torch device. Every GPU back end uses torch for memory, its stream and CUDA graphs."""
+"""Buffers on a torch device. Every GPU back end uses torch for memory and its stream."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -36,6 +36,7 @@ def require_device(name: str) -> torch.device:
 class TorchMemory(Memory):
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.widest_float = "float32" if device.type == "mps" else "float64"
         # Not the default stream: it cannot be captured, and TensorRT adds synchronisations on it.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.stream_handle: int = self._stream.cuda_stream if self._stream else 0
@@ -74,38 +75,3 @@ class TorchMemory(Memory):
                 yield
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error).partition(" Including")[0].partition(" Of the")[0]) from None
-
-
-def capture_cuda_graph(run: Callable[[], None], pool_owner: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
-    """Record, without executing it, what `run` enqueues on the current stream."""
-    graph = torch.cuda.CUDAGraph()
-    # thread_local lets the other threads of a service go on using CUDA.
-    graph.capture_begin(pool_owner.pool() if pool_owner else None, capture_error_mode="thread_local")
-    try:
-        run()
-    finally:
-        graph.capture_end()
-    return graph
-
-
-class Replays:
-    """At most one CUDA graph for any layer: TensorRT forbids changing a context whose capture is still in use."""
-
-    def __init__(self) -> None:
-        self._graphs: dict[tuple[range, Hashable], torch.cuda.CUDAGraph] = {}
-        self._latest: dict[range, Hashable] = {}
-        # All graphs share the first one's memory pool, because torch does not reuse the pool of a graph that has gone.
-        self._pool_owner: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
-        if (layers, shapes) in self._graphs:
-            self._graphs[layers, shapes].replay()
-            return
-        if any(set(recorded) & set(layers) for recorded, _ in self._graphs):
-            self._graphs.clear()  # All go together: freeing one frees the cuBLAS workspace that the others use.
-        run()  # This does the step's work, and the set-up for new shapes that must not be captured.
-        # Sequences that take turns have different addresses, and a capture for each call would never be replayed.
-        if self._latest.get(layers) == shapes:
-            self._graphs[layers, shapes] = graph = capture_cuda_graph(run, self._pool_owner)
-            self._pool_owner = self._pool_owner or graph
-        self._latest[layers] = shapes

@@ -1,5 +1,6 @@
 """The importance, top_k and merge graphs on torch tensors: with our CUDA kernels, or with torch's own operations."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 
@@ -13,6 +14,8 @@ from lazyllm_runtime.backends.torch.memory import TorchMemory
 from lazyllm_runtime.bundle.manifest import Manifest, importance_names
 from lazyllm_runtime.cache.slot_index import visible_slots
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
+
+logger = logging.getLogger("lazyllm_runtime")
 
 
 def soft_capped(logits: Tensor, softcap: float) -> Tensor:
@@ -100,7 +103,10 @@ def load_kernels(memory: TorchMemory, dtype: str) -> Launcher:
 
 def open_selection(manifest: Manifest, memory: TorchMemory) -> TorchSelection | KernelSelection:
     if memory.device.type == "cuda":
-        return KernelSelection(memory, load_kernels(memory, manifest.dtype))
+        try:
+            return KernelSelection(memory, load_kernels(memory, manifest.dtype))
+        except LazyLLMError as error:
+            logger.warning("tokens are selected with torch's own GPU operations, which is slower: %s", error)
     return TorchSelection()
 
 

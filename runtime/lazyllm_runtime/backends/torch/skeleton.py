@@ -25,15 +25,21 @@ class _LastLayerReached(Exception):
     pass
 
 
-class _WholeIndices(TorchFunctionMode):
-    """Our positions are floating point, and a table of positions takes integers."""
+class _ExactPositions(TorchFunctionMode):
+    """Our positions are floating point, but a table of positions takes integers, and TF32 would round them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is nn.functional.embedding and args[0].is_floating_point():
             args = args[0].long(), *args[1:]
         elif func is Tensor.__getitem__ and isinstance(args[1], Tensor) and args[1].is_floating_point():
             args = args[0], args[1].long()
+        elif func in (Tensor.__matmul__, Tensor.matmul) and _is_outer_product(*args):  # The rotary angles.
+            func = Tensor.mul
         return func(*args, **kwargs or {})
+
+
+def _is_outer_product(left: Tensor, right: Tensor) -> bool:
+    return not torch.compiler.is_exporting() and left.ndim == right.ndim > 1 and left.shape[-1] == 1
 
 
 class Skeleton:
@@ -99,7 +105,7 @@ class Skeleton:
         return (hidden, None) if self._layers_return_tuples else hidden
 
     def _run_with_layers_as(self, stand_in: Callable[..., Any], token_ids: Tensor, positions: Tensor) -> Tensor:
-        with ExitStack() as stack, _WholeIndices():
+        with ExitStack() as stack, _ExactPositions():
             for layer in self.layers:
                 vars(layer)["forward"] = stand_in  # An instance's attribute hides its class's method.
                 stack.callback(vars(layer).pop, "forward")

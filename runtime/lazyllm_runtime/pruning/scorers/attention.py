@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lazyllm_plugins.operations import MAX_WINDOW
-from lazyllm_runtime.pruning.scorer import Floats, LayerAttention, ScoredPrompt, TokenScorer
+from lazyllm_runtime.backends.memory import Array
+from lazyllm_runtime.pruning.scorer import LayerAttention, ScoredPrompt, TokenScorer
 
 if TYPE_CHECKING:
     from lazyllm_runtime.pruning.policy import Scorer
@@ -22,23 +23,26 @@ class AttentionScorer(TokenScorer):
         for layer, head in settings.heads:
             if layer <= prompt.cut_layers[-1]:
                 self._heads_at.setdefault(layer, []).append(head)
-        self._scores: Floats | None = None
+        self._scores: Array | None = None
 
     @classmethod
     def check(cls, settings: "Scorer") -> None:
         pass
 
-    def scores(self) -> Floats | None:
+    def scores(self) -> Array | None:
         return self._scores
 
     def reads(self, layer: int) -> bool:
         return layer in self._heads_at
 
     def read(self, attention: LayerAttention) -> None:
-        heads, by_head = self._heads_at[attention.layer], attention.on_host(self.settings.window)
-        scores = np.zeros(len(self.prompt.token_ids))
-        in_prompt = attention.tokens < len(scores)
-        scores[attention.tokens[in_prompt]] = (by_head[heads] if heads else by_head).sum(0)[in_prompt]
+        memory, heads, count = self.prompt.memory, self._heads_at[attention.layer], len(self.prompt.token_ids)
+        in_prompt = np.flatnonzero(attention.tokens < count)
+        slots, tokens = memory.array(np.stack([in_prompt, attention.tokens[in_prompt]]))
+        chosen = memory.array(np.array(heads)) if heads else slice(None)
+        scores = memory.zeros((1 + attention.drafted, count), memory.widest_float)
+        for drafts in range(len(scores)):
+            scores[drafts, tokens] += attention.on_device(self.settings.window, drafts)[chosen].sum(0)[slots]
         self._scores = scores + self._scores if heads and self._scores is not None else scores
 
     def next_step(self) -> None:

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from lazyllm_runtime.backends.memory import Array
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.pruning.scorer import Floats, TokenScorer
+from lazyllm_runtime.pruning.scorer import TokenScorer
 
 if TYPE_CHECKING:
     from lazyllm_runtime.pruning.policy import Scorer
@@ -29,12 +30,13 @@ class OverlapScorer(TokenScorer):
         if settings.window == 1:
             raise LazyLLMError("an overlap scorer needs a window of several tokens, such as 48")
 
-    def scores(self) -> Floats:
+    def scores(self) -> Array:
         return self._scores
 
     @cached_property
-    def _scores(self) -> Floats:
-        return overlap_scores(spell(self.prompt.tokenizer, self.prompt.token_ids.tolist()), self.settings.window)
+    def _scores(self) -> Array:
+        memory, spellings = self.prompt.memory, spell(self.prompt.tokenizer, self.prompt.token_ids.tolist())
+        return memory.array(overlap_scores(spellings, self.settings.window).astype(memory.widest_float))
 
 
 def spell(tokenizer: Tokenizer | None, token_ids: Sequence[int]) -> list[str]:

@@ -1,0 +1,57 @@
+"""Record calls as CUDA graphs once their shapes and addresses repeat, and replay them."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Hashable
+
+import torch
+
+logger = logging.getLogger("lazyllm_runtime")
+
+_MOST_GRAPHS = 128
+
+
+def capture_cuda_graph(run: Callable[[], None], pool_owner: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
+    """Record, without executing it, what `run` enqueues on the current stream."""
+    graph = torch.cuda.CUDAGraph()
+    # thread_local lets the other threads of a service go on using CUDA.
+    graph.capture_begin(pool_owner.pool() if pool_owner else None, capture_error_mode="thread_local")
+    try:
+        run()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+class Replays:
+    def __init__(self, one_a_layer: bool) -> None:
+        """`one_a_layer` is for TensorRT, which forbids changing a context whose capture is still in use."""
+        self._one_a_layer, self._can_capture = one_a_layer, True
+        self._graphs: dict[tuple[range, Hashable], torch.cuda.CUDAGraph] = {}
+        self._recent: dict[range, deque[Hashable]] = {}
+        # All graphs share the first one's memory pool, because torch does not reuse the pool of a graph that has gone.
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
+        """`run` may take nothing from the host but what `shapes` fixes."""
+        if (layers, shapes) in self._graphs:
+            self._graphs[layers, shapes].replay()
+            return
+        clashes = self._one_a_layer and any(set(recorded) & set(layers) for recorded, _ in self._graphs)
+        if clashes or len(self._graphs) == _MOST_GRAPHS:
+            self._graphs.clear()  # All go together: freeing one frees the cuBLAS workspace that the others use.
+        run()  # This does the step's work, and the set-up for new shapes that must not be captured.
+        # With one graph a layer, sequences that take turns would each capture one that is never replayed.
+        recent = self._recent.setdefault(layers, deque(maxlen=1 if self._one_a_layer else _MOST_GRAPHS))
+        if shapes not in recent:
+            recent.append(shapes)
+        elif self._can_capture:
+            self._capture(layers, shapes, run)
+
+    def _capture(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
+        try:
+            self._graphs[layers, shapes] = graph = capture_cuda_graph(run, self._pool_owner)
+            self._pool_owner = self._pool_owner or graph
+        except Exception as error:  # The same call has just run, so only the capture is at fault.
+            self._can_capture = False
+            logger.warning("decoding goes on without CUDA graphs, and more slowly, as a capture failed: %s", error)

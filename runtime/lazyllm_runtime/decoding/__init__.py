@@ -1,0 +1,1 @@
+"""From logits to an answer: penalties, grammars, sampling, log-probabilities and drafts."""

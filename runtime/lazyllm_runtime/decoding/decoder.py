@@ -1,0 +1,103 @@
+"""One answer's tokens and text: each is chosen from its logits, and decides whether the answer goes on."""
+
+import reprlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from lazyllm_runtime.decoding.grammar import Grammar
+from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS, logprob_of
+from lazyllm_runtime.decoding.lookup import PromptLookup
+from lazyllm_runtime.decoding.penalties import Penalties
+from lazyllm_runtime.decoding.sampling import Sampler
+from lazyllm_runtime.errors import OptionError, require_flag, require_integer
+from lazyllm_runtime.options import RequestOptions
+from lazyllm_runtime.results import Chunk, Completion, Logprob, Stats, ToolCall
+from lazyllm_runtime.text.detokeniser import TextStream
+from lazyllm_runtime.text.tool_calls import CLOSING_TAG, OPENING_TAG, ToolCallParser
+from lazyllm_runtime.text.tools import ToolUse
+
+_SPECULATION = "off", "lookup"
+
+
+class Decoder:
+    def __init__(
+        self,
+        options: RequestOptions,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        end_token_ids: Collection[int],
+        prompt_ids: Sequence[int],
+        new_tokens: int,
+        grammar: Grammar | None,
+        tools: ToolUse | None,
+    ) -> None:
+        option: Callable[[str], Any] = options.get
+        self._sampler = Sampler(
+            option("temperature"), option("top_p"), option("top_k"), option("seed"), option("min_p")
+        )
+        self._penalties, self._grammar = Penalties(options, vocab_size, prompt_ids), grammar
+        self._top_logprobs, self.top_prompt_logprobs = _top(options, "logprobs"), _top(options, "prompt_logprobs")
+        ignores_ends = option("ignore_eos") is not None and require_flag("ignore_eos", option("ignore_eos"))
+        self._end_token_ids = grammar.end_token_ids if grammar else () if ignores_ends else end_token_ids
+        self.text = TextStream(tokenizer, option("stop"), (OPENING_TAG, CLOSING_TAG) if tools else ())
+        self._parser = tools and ToolCallParser(tools.callable, tools.is_tagged(bool(grammar)), tools.several)
+        if (speculate := option("speculate")) not in (None, *_SPECULATION):
+            raise OptionError(f"speculate must be 'off' or 'lookup', not {reprlib.repr(speculate)}", "speculate")
+        self._lookup = None if speculate == "off" else PromptLookup(prompt_ids, new_tokens)
+        self.finished = self._stopped = False
+        self._new_tokens, self._chunks = new_tokens, list[Chunk]()
+
+    def draft(self, most: int, row_cost: float) -> list[int]:
+        """Guesses at the next tokens."""
+        most = min(most, self._new_tokens - len(self._chunks) - 1)
+        if self._lookup is None or most < 1:
+            return []
+        return (self._grammar.forced_tokens()[:most] if self._grammar else []) or self._lookup.draft(most, row_cost)
+
+    def next_chunk(self, logits: NDArray[np.float32]) -> Chunk:
+        token, shown = self._choose(logits), len(self.text.text)
+        ended = token in self._end_token_ids
+        if not ended or token in self.text.watched:
+            self.text.push(token)
+        ended = ended or bool(self._grammar and self._grammar.is_complete)
+        self.finished = ended or self.text.stopped or len(self._chunks) + 1 == self._new_tokens
+        if self.finished:
+            self.text.finish()
+        text, calls = self.text.text[shown:], list[ToolCall]()
+        if self._parser:
+            text, calls = self._parser.push(text, self.finished)
+            ended = ended or self._parser.is_done
+        self._stopped = ended or self.text.stopped
+        self.finished |= self._stopped
+        logprob = None if self._top_logprobs is None else logprob_of(token, logits, self._top_logprobs)
+        self._chunks.append(Chunk(text, token, None, logprob, calls))
+        return self._chunks[-1]
+
+    def completion(self, stats: Stats, prompt_logprobs: list[Logprob] | None) -> Completion:
+        chunks = self._chunks
+        calls = [call for chunk in chunks for call in chunk.tool_calls]
+        return Completion(
+            "".join(chunk.text for chunk in chunks),
+            [chunk.token_id for chunk in chunks],
+            ("tool_calls" if calls else "stop") if self._stopped else "length",
+            stats,
+            tool_calls=calls,
+            logprobs=[chunk.logprob for chunk in chunks if chunk.logprob] or None,
+            prompt_logprobs=prompt_logprobs,
+        )
+
+    def _choose(self, logits: NDArray[np.float32]) -> int:
+        logits = self._penalties.apply(logits)
+        token = self._sampler(self._grammar.apply(logits) if self._grammar else logits)
+        for follower in self._penalties, self._grammar, self._lookup:
+            if follower:
+                follower.add(token)
+        return token
+
+
+def _top(options: RequestOptions, name: str) -> int | None:
+    return None if options.get(name) is None else require_integer(name, options.get(name), 0, MAX_TOP_LOGPROBS)

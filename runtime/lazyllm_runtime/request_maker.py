@@ -1,0 +1,130 @@
+"""Turn a prompt and its options into generations that the engine can run."""
+
+import hashlib
+import os
+import reprlib
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from time import perf_counter
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from lazyllm_runtime.cache.prefix_cache import shared_length
+from lazyllm_runtime.decoding.decoder import Decoder
+from lazyllm_runtime.decoding.grammar import compile_grammar
+from lazyllm_runtime.engine.generation import Generation
+from lazyllm_runtime.engine.prompt import PlannedPrompt
+from lazyllm_runtime.engine.request import check_cancelled
+from lazyllm_runtime.errors import OptionError, blaming, require_integer
+from lazyllm_runtime.options import ChatOptions, RequestOptions, require_known
+from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_runtime.pruning.policy_names import PolicyLike
+from lazyllm_runtime.rag.answering import Question
+from lazyllm_runtime.text.prompts import Prompt
+from lazyllm_runtime.text.tools import tool_use
+
+if TYPE_CHECKING:
+    from lazyllm_runtime.model import Model
+
+MAX_ANSWERS = 128
+_NOT_WITH_DOCUMENTS = *ChatOptions.__annotations__, "query"
+_SALT_KEY = os.urandom(16)
+"""So that nobody can search for a salt that collides with another's."""
+
+
+class RequestMaker:
+    """For prompts with the same options. The constructor compiles any grammar."""
+
+    def __init__(
+        self, model: "Model", options: RequestOptions, cancel: threading.Event | None = None, n: int = 1
+    ) -> None:
+        started = perf_counter()
+        require_known(options, RequestOptions)
+        check_cancelled(cancel)
+        self._model, self._options, self._cancel = model, options, cancel
+        self._n, self._salt = require_integer("n", n, 1, MAX_ANSWERS), _salt(options.get("cache_salt"))
+        self._tools = tool_use(options, model.encoder.tool_template.call_format if options.get("tools") else None)
+        self._grammar = compile_grammar(model.vocabulary, options.get("response_format"), self._tools)
+        self._decoders([0], 1, 1)  # A bad option is found before any long work.
+        self._spent_s = perf_counter() - started
+
+    def generations(
+        self, prompt: Prompt, max_new_tokens: int, policy: PolicyLike | None, within_pool: bool = False
+    ) -> list[Generation]:
+        """`within_pool` lowers `max_new_tokens` to what the KV pool holds. With documents, this runs the model."""
+        model, options, started = self._model, self._options, perf_counter()
+        max_new_tokens = require_integer("max_new_tokens", max_new_tokens, 1)
+        if documents := options.get("documents"):
+            for name in (name for name in _NOT_WITH_DOCUMENTS if options.get(name)):
+                raise OptionError(f"{name} cannot go with documents", name)
+            if options.get("prompt_logprobs") is not None:
+                raise OptionError("prompt_logprobs cannot go with documents", "prompt_logprobs")
+            with blaming("documents"):
+                question = model.answerer.question_in(prompt, documents, options.get("top_documents"))
+                return self.answers(question, max_new_tokens, within_pool)
+        token_ids = model.encoder.encode(prompt, chat=options)
+        # The first token needs no slot, so even a prompt that fills the context gets one.
+        new_tokens = max(1, min(max_new_tokens, model.manifest.shape.max_context - len(token_ids)))
+        scores_prompt, chosen = options.get("prompt_logprobs") is not None, model.policy(policy)
+        protected = self._end_of_tools(prompt, token_ids)
+        planned = model.plan(
+            token_ids, Policy() if scores_prompt else chosen, new_tokens - 1, options.get("query"), protected
+        )
+        planned = replace(planned, salt=self._salt, computes_every_token=scores_prompt)
+        is_reply = isinstance(prompt[0], Mapping) and not options.get("continue_final_message")
+        return self._started(planned, token_ids, is_reply, within_pool, started)
+
+    def answers(self, question: Question, max_new_tokens: int, within_pool: bool = False) -> list[Generation]:
+        started = perf_counter()
+        paths = self._model.answerer.paths(question, self._cancel, self._salt)
+        joined = paths.join(require_integer("max_new_tokens", max_new_tokens, 1))
+        generations = self._started(joined, paths.quotable_ids(), True, within_pool, started)
+        for generation in generations:
+            generation.amend = paths.answer
+        return generations
+
+    def _started(
+        self, planned: PlannedPrompt, token_ids: Sequence[int], is_reply: bool, within_pool: bool, started: float
+    ) -> list[Generation]:
+        pool = self._model.engine.scheduler.pool
+        if within_pool:
+            planned = replace(planned, plan=pool.shortened_to_fit(planned.plan))
+        pool.require_room(planned.plan)
+        decoders = self._decoders(token_ids, planned.plan.decode_steps + 1, self._n)
+        for decoder in () if is_reply else decoders:  # A reply is a text of its own.
+            decoder.text.continue_from(token_ids)
+        return [Generation(planned, each, self._cancel, self._spent_s + perf_counter() - started) for each in decoders]
+
+    def _decoders(self, token_ids: Sequence[int], new_tokens: int, count: int) -> list[Decoder]:
+        model, seed = self._model, self._options.get("seed")
+        return [
+            Decoder(
+                {**self._options, "seed": seed + index if index and seed is not None else seed},
+                model.encoder.tokenizer,
+                model.manifest.shape.vocab_size,
+                model.end_token_ids,
+                token_ids,
+                new_tokens,
+                self._grammar and self._grammar.copy(),
+                self._tools,
+            )
+            for index in range(count)
+        ]
+
+    def _end_of_tools(self, prompt: Prompt, token_ids: Sequence[int]) -> int:
+        """Wherever the template puts their definitions, the prompt is the same without them from here on."""
+        if not self._options.get("tools"):
+            return 0
+        without = self._model.encoder.encode(prompt, chat=cast(ChatOptions, {**self._options, "tools": None}))
+        return len(token_ids) - shared_length(np.array(token_ids[::-1]), np.array(without[::-1]))
+
+
+def _salt(text: object) -> int:
+    if text is None:
+        return 0
+    if not isinstance(text, str) or not text:
+        raise OptionError(f"cache_salt must be a string, and not empty, not {reprlib.repr(text)}", "cache_salt")
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=5, key=_SALT_KEY).digest()
+    return int.from_bytes(digest) >> 1 or 1

@@ -1,0 +1,271 @@
+"""The bodies of requests, as pydantic models. Null means absent."""
+
+import json
+import reprlib
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.request_maker import MAX_ANSWERS
+from lazyllm_runtime.server.api_errors import ApiError, unsupported
+from lazyllm_runtime.text.files import parse_json
+
+MAX_STOPS, MAX_DOCUMENTS = 64, 10_000
+_SWITCHED_OFF: dict[str, list[Any]] = {
+    "best_of": [1],
+    "echo": [False],
+    "suffix": [""],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "tools": [[]],
+    "functions": [[]],
+    "documents": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "parallel_tool_calls": [False, True],
+    "modalities": [["text"]],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "stream_options.include_obfuscation": [False],
+    "min_tokens": [0],
+    "stop_token_ids": [[]],
+    "use_beam_search": [False],
+    "length_penalty": [1, 1.0],
+    "skip_special_tokens": [True],
+    "include_stop_str_in_output": [False],
+    "return_token_strs": [False],
+}
+"""Options that we lack, on one route or all, with the values that ask for nothing. Many clients send them all."""
+
+
+def _must_be(kind: str) -> WrapValidator:
+    """One message, in place of one for each member of a union."""
+
+    def validate(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("must_be", kind) from None
+
+    return WrapValidator(validate)
+
+
+Text = Annotated[str, _must_be("a string")]
+Flag = Annotated[bool, _must_be("true or false")]
+Object = Annotated[dict[str, Any], _must_be("a JSON object")]
+Count = Annotated[int, Field(ge=1), _must_be("a whole number of at least 1")]
+Share = Annotated[float, Field(ge=0, le=1), _must_be("from 0 to 1")]
+Penalty = Annotated[float, Field(ge=-2, le=2), _must_be("from -2 to 2")]
+Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), _must_be(f"a whole number from 0 to {MAX_TOP_LOGPROBS}")]
+_Stop = Annotated[str, Field(min_length=1)]
+_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(strict=True)
+    unknown: Any = None
+    """The other fields."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            raise PydanticCustomError("must_be", "a JSON object")
+        given = {name: value for name, value in content.items() if value is not None}
+        known = {name: given.pop(name) for name in cls.model_fields if name in given and name != "unknown"}
+        return known | {"unknown": given}
+
+
+class TextPart(_Body):
+    type: Literal["text"]
+    text: Text
+
+
+class Function(_Body):
+    name: Text
+    arguments: Annotated[str | dict[str, Any], _must_be("a string of JSON")] = "{}"
+    parsed_arguments: Any = None
+    """OpenAI's client adds this to a reply, as it does `parsed`, and then sends the reply back."""
+
+
+class ToolCall(_Body):
+    id: Text | None = None
+    type: Literal["function"] = "function"
+    function: Function
+    index: int | None = None
+
+
+class Message(_Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[TextPart] | None = None
+    name: Text | None = None
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_call_id: Text | None = None
+    parsed: Any = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise PydanticCustomError("must_be", "a string")
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Document(_Body):
+    text: Text
+    title: Text = ""
+
+
+def _as_document(content: Any) -> Any:
+    return {"text": content} if isinstance(content, str) else content
+
+
+class StreamOptions(_Body):
+    include_usage: Flag = False
+    continuous_usage_stats: Flag = False
+
+
+class ChatFields(_Body):
+    """Those that decide a chat's tokens."""
+
+    model: Text | None = None
+    tools: Annotated[list[Any], _must_be("a list")] | None = None
+    chat_template_kwargs: Object | None = None
+    continue_final_message: Flag | None = None
+    add_generation_prompt: Flag | None = None
+
+
+Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+
+
+class TokenizeBody(ChatFields):
+    prompt: Text | None = None
+    messages: Messages | None = None
+    add_special_tokens: Flag | None = None
+
+
+class GenerationBody(_Body):
+    model: Text | None = None
+    max_completion_tokens: Count | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS), _must_be(f"a whole number from 1 to {MAX_ANSWERS}")] = 1
+    temperature: Annotated[float, Field(ge=0, le=2), _must_be("from 0 to 2")] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Field(ge=-1), _must_be("a whole number of at least 1, or 0 or -1 for all")] | None = None
+    min_p: Share | None = None
+    seed: Annotated[int, Field(ge=-(2**63)), _must_be(f"a whole number of at least {-(2**63)}")] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, _must_be("a number")] | None = None
+    logit_bias: Annotated[dict[_TokenId, float], _must_be("an object of token ids and numbers")] | None = None
+    stop: Annotated[
+        _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | None,
+        _must_be(f"a string or a list of up to {MAX_STOPS}, and none may be empty"),
+    ] = None
+    ignore_eos: Flag | None = None
+    response_format: Object | None = None
+    stream: Flag = False
+    stream_options: StreamOptions | None = None
+    policy: Annotated[str | dict[str, Any], _must_be("a name or an object")] | None = None
+    query: Text | None = None
+    cache_salt: Text | None = None
+    speculate: Text | None = None
+    # These name the caller, and ask for nothing.
+    user: Text | None = None
+    safety_identifier: Text | None = None
+    prompt_cache_key: Text | None = None
+    metadata: Object | None = None
+
+
+_Ids = Annotated[list[int], Field(fail_fast=True)]
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[
+        str | _Ids | Annotated[list[str | _Ids], Field(fail_fast=True)],
+        _must_be("a string, a list of token ids, or a list of either"),
+    ]
+    max_tokens: Annotated[int, Field(ge=0), _must_be("a whole number of at least 1")] = 16
+    logprobs: Annotated[Top | None, BeforeValidator(lambda given: None if given is False else given)] = None
+    echo: Flag = False
+
+
+class ChatBody(GenerationBody, ChatFields):
+    messages: Messages
+    max_tokens: Count | None = None
+    logprobs: Flag = False
+    top_logprobs: Top = 0
+    tool_choice: Annotated[str | dict[str, Any], _must_be("a string or an object")] | None = None
+    parallel_tool_calls: Flag | None = None
+    documents: (
+        Annotated[
+            list[Annotated[Document, BeforeValidator(_as_document)]], Field(max_length=MAX_DOCUMENTS, fail_fast=True)
+        ]
+        | None
+    ) = None
+    top_documents: Count | None = None
+
+
+Body = TypeVar("Body", bound=_Body)
+
+
+def read_body(kind: type[Body], body: bytes) -> Body:
+    try:
+        found = kind.model_validate(parse_json(body.decode("utf-8-sig"), "the request body"))
+    except UnicodeDecodeError:
+        raise ApiError(400, "the request body is not UTF-8") from None
+    except LazyLLMError as error:
+        raise ApiError(400, str(error)) from None
+    except ValidationError as error:
+        raise _api_error(error.errors(include_url=False)[0]) from None
+    for name, value in _unknown_fields(found, ""):
+        harmless = _SWITCHED_OFF.get(name, [[]] if "." in name else [])
+        if not any(type(value) is type(each) and value == each for each in harmless):
+            but = f", other than as {json.dumps(_SWITCHED_OFF[name][0])}," if name in _SWITCHED_OFF else ""
+            raise unsupported(name[:200], f"the option {name[:200]!r}{but}")
+    return found
+
+
+def missing(name: str) -> ApiError:
+    return ApiError(400, f"{name} is required", name, "missing_required_parameter")
+
+
+def _api_error(fault: ErrorDetails) -> ApiError:
+    name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
+    given = reprlib.repr(fault["input"])
+    if not name:
+        return ApiError(400, "the request body must be a JSON object")
+    if fault["type"] == "missing":
+        return missing(name)
+    if fault["type"] == "literal_error" and isinstance(fault["input"], str):
+        return unsupported(name, f"the {fault['loc'][-1]} {given}")
+    kind = {
+        "must_be": fault["msg"],
+        "too_short": "a list of one or more messages",
+        "too_long": f"a list of at most {MAX_DOCUMENTS}",
+        "list_type": "a list",
+        "literal_error": "a string",
+    }.get(fault["type"], "of another type")
+    return ApiError(400, f"{name} must be {kind}, not {given}", name, "invalid_value")
+
+
+def _unknown_fields(body: _Body, prefix: str) -> Iterator[tuple[str, Any]]:
+    yield from ((prefix + name, value) for name, value in body.unknown.items())
+    for name, value in body:
+        if isinstance(value, _Body):
+            yield from _unknown_fields(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and value and isinstance(value[0], _Body):
+            for index, item in enumerate(value):
+                yield from _unknown_fields(item, f"{prefix}{name}[{index}].")
