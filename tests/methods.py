@@ -60,7 +60,7 @@ def assert_answer_follows_reference(llm, model, top_k=2, saliency="paper", docum
 
 def assert_drafts_change_nothing(llm, prompt, policy, new_tokens=30, **options):
     """With guesses that are right for a while and then wrong, whatever the model says. Returns the statistics."""
-    plain = llm.generate(prompt, new_tokens, policy, speculate="off", logprobs=0, **options)
+    plain = llm.generate(prompt, new_tokens, policy, logprobs=0, **options | {"speculate": "off"})
     generator, answer = random.Random(len(prompt)), plain.token_ids
 
     def guess(lookup, most, row_cost):

@@ -11,8 +11,10 @@ import numpy as np
 
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.choice import open_backend
+from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
+from lazyllm_runtime.bundle.stream_file import STREAMS_ROLE, read_streams
 from lazyllm_runtime.cache.kv_pool import MEGABYTE, KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.engine.engine import Engine
@@ -50,6 +52,10 @@ class Model:
         self.vocabulary = Vocabulary(self.encoder.tokenizer, self.manifest.shape.vocab_size, self.end_token_ids)
         budget = _bytes(settings.documents_cache_mb)
         self.answerer = Answerer(self.engine, self.manifest, self.encoder, budget, settings.documents_cache)
+        self.streams: Streams | None = None
+        if STREAMS_ROLE in bundle.manifest.files:
+            with backend.memory.active():
+                self.streams = Streams(**read_streams(bundle)).on(backend.memory)
         self._told: set[str] = set()
 
     @classmethod

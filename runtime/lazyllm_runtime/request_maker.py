@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.cache.prefix_cache import shared_length
 from lazyllm_runtime.decoding.decoder import Decoder
 from lazyllm_runtime.decoding.grammar import compile_grammar
@@ -47,6 +48,7 @@ class RequestMaker:
         self._n, self._salt = require_integer("n", n, 1, MAX_ANSWERS), _salt(options.get("cache_salt"))
         self._tools = tool_use(options, model.encoder.tool_template.call_format if options.get("tools") else None)
         self._grammar = compile_grammar(model.vocabulary, options.get("response_format"), self._tools)
+        self._streams = _streams(model, options.get("speculate"))
         self._decoders([0], 1, 1)  # A bad option is found before any long work.
         self._spent_s = perf_counter() - started
 
@@ -109,6 +111,7 @@ class RequestMaker:
                 new_tokens,
                 self._grammar and self._grammar.copy(),
                 self._tools,
+                self._streams,
             )
             for index in range(count)
         ]
@@ -119,6 +122,15 @@ class RequestMaker:
             return 0
         without = self._model.encoder.encode(prompt, chat=cast(ChatOptions, {**self._options, "tools": None}))
         return len(token_ids) - shared_length(np.array(token_ids[::-1]), np.array(without[::-1]))
+
+
+def _streams(model: "Model", speculate: object) -> Streams | None:
+    if speculate not in (None, "off", "lookup", "streams"):
+        raise OptionError(f"speculate must be off, lookup or streams, not {reprlib.repr(speculate)}", "speculate")
+    if speculate == "streams" and model.streams is None:
+        raise OptionError("this bundle has no streams until `lazyllm-train streams` has been run on it", "speculate")
+    pays = speculate is None and model.manifest.streams.get("pays") is True
+    return model.streams if speculate == "streams" or pays else None
 
 
 def _salt(text: object) -> int:

@@ -73,6 +73,9 @@ def bench_bundle(
     requests: Annotated[
         int | None, Option(min=1, max=10_000, help="With --clients: requests a round. Default: twice the clients.")
     ] = None,
+    speculate: Annotated[
+        bool, Option("--speculate", help="Also run each engine with its speculative decoding, if it has one.")
+    ] = False,
 ) -> None:
     """Measure speed and memory beside the other engines that are installed."""
     # Every worker imports this file again, and would be charged for these libraries' memory.
@@ -105,6 +108,9 @@ def bench_bundle(
             progress(f"Preparing {name}", index, len(peer_names))
             with race.skipping_on_failure(name):
                 race.entrants.append(Entrant(name, peers.prepare(name, batching=bool(clients))))
+        for each in race.entrants.copy() if speculate else ():
+            if drafting := each.engine.with_lookup():
+                race.entrants.append(Entrant(f"{each.name} + drafts", drafting, each.policy))
         rows, profiled = [], []
         if clients:
             race.measure_load(clients, rounds)
@@ -116,7 +122,7 @@ def bench_bundle(
         if profile:
             progress("Profiling", 0, 1)
             asked = [(each.prompts[0], chosen) for each in loads for chosen in policies.values()]
-            own_rows = [row for row in rows if not row.is_peer]
+            own_rows = [row for row in rows if not row.is_peer and row.engine in policies]
             profiled = list(zip(own_rows, profile_requests(folder, threads, Path(scratch), asked), strict=True))
 
     setup = {

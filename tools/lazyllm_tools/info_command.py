@@ -42,6 +42,11 @@ def describe_bundle(
                 f"{shape.layers} layers of width {shape.hidden_size}, {shape.heads} heads, {shape.kv_heads} KV heads",
             ],
             ["Context", f"{shape.max_context:,} tokens"],
+            [
+                "Drafts",
+                "prompt lookup"
+                + (", and streams" + " if asked for" * (not manifest.streams.get("pays"))) * bool(manifest.streams),
+            ],
             ["Size", _megabytes(facts["size_bytes"])],
             [
                 "Memory",
@@ -79,6 +84,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
             "with_a_full_context": weights + a_token * manifest.shape.max_context,
         },
         "generation_defaults": manifest.generation_defaults,
+        "streams": manifest.streams or None,
         "policies": {name: asdict(stored) for name, stored in manifest.policies.items()},
     }
 

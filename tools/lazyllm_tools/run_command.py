@@ -61,7 +61,9 @@ def run_prompt(
         str | None, Option(help="The text that the answer must address. Default: found in the prompt.")
     ] = None,
     special_tokens_in_messages: SpecialTokensOption = False,
-    speculate: Annotated[str | None, Option(help="off or lookup. The answer is the same. Default: lookup.")] = None,
+    speculate: Annotated[
+        str | None, Option(help="off, lookup or streams. The answer is the same. Default: the fastest.")
+    ] = None,
 ) -> None:
     """Generate from a bundle, and print the answer as it comes."""
     if prompt is not None and prompt_file is not None:

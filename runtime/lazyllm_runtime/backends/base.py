@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States, row_slices
 from lazyllm_runtime.backends.memory import Array, Indices, Memory, round_up
+from lazyllm_runtime.backends.streams import Streams, stream_segments
 from lazyllm_runtime.bundle.manifest import Manifest, importance_names, queries_name
 from lazyllm_runtime.cache.kv_cache import ArrayCache, KVCache
 from lazyllm_runtime.cache.slot_index import AttentionMetadata
@@ -119,14 +120,36 @@ class Backend(ABC):
         self._scatter(hidden, segment.states)
         return self._queries[:count]
 
+    def run_with_streams(
+        self, layers: range, main: Segment, streams: Streams, tokens: int, count: int
+    ) -> NDArray[np.float32]:
+        """The top layers and the head, with `count` streams for each of the last `tokens` rows.
+
+        Returns the logits of those rows, and then of each one's streams. No state is put back.
+        """
+        batch, first = ForwardBatch([main, *stream_segments(main, tokens, count)]), len(main)
+        calls = [(batch, slice(None))]
+        if not self.can_batch(batch.segments):
+            calls = [(ForwardBatch([each]), rows) for each, rows in zip(batch.segments, batch.rows, strict=True)]
+        self._gather(main.states, self._states[:first])
+        self._finish_layer(layers.start - 1, main.metadata.positions)
+        hidden = self.memory.zeros((len(batch), self.manifest.shape.hidden_size), "float32")
+        hidden[:first] = self._states[:first]
+        hidden[first:] = streams.adapted(0, streams.started(hidden[first - tokens : first], count))
+        for place, layer in enumerate(layers, 1):
+            for part, rows in calls:
+                self._states[: len(part)] = hidden[rows]
+                hidden[rows] = self._whole_layer(layer, part)
+            hidden[first:] = streams.adapted(place, hidden[first:])
+        predicting = hidden[first - tokens :]
+        self._states[: len(predicting)] = predicting
+        return self._logits_of(len(predicting), self._head_of_finished)
+
     def logits(self, parts: Sequence[States]) -> NDArray[np.float32]:
         """[rows, vocab] For up to `head_rows` tokens that have passed the last layer."""
         for states, rows in zip(parts, row_slices(parts), strict=True):
             self._gather(states, self._states[rows])
-        count = sum(map(len, parts))
-        logits = self.memory.zeros((count * self.manifest.shape.vocab_size,), "float32")
-        self._head(count, logits)
-        return self.memory.download(logits).reshape(count, -1)
+        return self._logits_of(sum(map(len, parts)), self._head)
 
     def importance(self, layer: int, segment: Segment, queries: Array, window: int) -> Array:
         """[heads, filled] The mean attention of the last `window` of `queries`, which are the segment's first rows."""
@@ -183,6 +206,22 @@ class Backend(ABC):
 
     def _forward_after_queries(self, layer: int, batch: ForwardBatch) -> Array:
         return self._forward(range(layer, layer + 1), batch)
+
+    # A back end may leave the end of a layer for later. These three work on states that have had it.
+
+    def _finish_layer(self, layer: int, positions: NDArray[np.float32]) -> None:  # noqa: B027 - optional
+        pass
+
+    def _whole_layer(self, layer: int, batch: ForwardBatch) -> Array:
+        return self._forward(range(layer, layer + 1), batch)
+
+    def _head_of_finished(self, count: int, logits: Array) -> None:
+        self._head(count, logits)
+
+    def _logits_of(self, count: int, head: Callable[[int, Array], None]) -> NDArray[np.float32]:
+        logits = self.memory.zeros((count * self.manifest.shape.vocab_size,), "float32")
+        head(count, logits)
+        return self.memory.download(logits).reshape(count, -1)
 
     def _gather(self, states: States, into: Array) -> None:
         rows, none, aux = self.memory.upload(self._aux_rows, states.rows), self._every_row[:0], states.aux_cache.states

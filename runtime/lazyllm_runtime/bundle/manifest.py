@@ -118,6 +118,8 @@ class Manifest:
     """The one that exported it. Empty before 0.2.0."""
     generation_defaults: dict[str, Any] = field(default_factory=dict)
     """The checkpoint's own sampling settings. Only the server uses them."""
+    streams: dict[str, Any] = field(default_factory=dict)
+    """What was measured of the trained streams. They are used by default only if `pays` is true."""
 
     @property
     def precision(self) -> str:

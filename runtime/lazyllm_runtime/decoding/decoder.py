@@ -1,6 +1,5 @@
 """One answer's tokens and text: each is chosen from its logits, and decides whether the answer goes on."""
 
-import reprlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -8,19 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from lazyllm_runtime.backends.streams import Streams
+from lazyllm_runtime.decoding.drafts import draft_of_streams
 from lazyllm_runtime.decoding.grammar import Grammar
 from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS, logprob_of
 from lazyllm_runtime.decoding.lookup import PromptLookup
 from lazyllm_runtime.decoding.penalties import Penalties
 from lazyllm_runtime.decoding.sampling import Sampler
-from lazyllm_runtime.errors import OptionError, require_flag, require_integer
+from lazyllm_runtime.errors import require_flag, require_integer
 from lazyllm_runtime.options import RequestOptions
 from lazyllm_runtime.results import Chunk, Completion, Logprob, Stats, ToolCall
 from lazyllm_runtime.text.detokeniser import TextStream
 from lazyllm_runtime.text.tool_calls import CLOSING_TAG, OPENING_TAG, ToolCallParser
 from lazyllm_runtime.text.tools import ToolUse
-
-_SPECULATION = "off", "lookup"
 
 
 class Decoder:
@@ -34,6 +33,7 @@ class Decoder:
         new_tokens: int,
         grammar: Grammar | None,
         tools: ToolUse | None,
+        streams: Streams | None,
     ) -> None:
         option: Callable[[str], Any] = options.get
         self._sampler = Sampler(
@@ -45,18 +45,19 @@ class Decoder:
         self._end_token_ids = grammar.end_token_ids if grammar else () if ignores_ends else end_token_ids
         self.text = TextStream(tokenizer, option("stop"), (OPENING_TAG, CLOSING_TAG) if tools else ())
         self._parser = tools and ToolCallParser(tools.callable, tools.is_tagged(bool(grammar)), tools.several)
-        if (speculate := option("speculate")) not in (None, *_SPECULATION):
-            raise OptionError(f"speculate must be 'off' or 'lookup', not {reprlib.repr(speculate)}", "speculate")
-        self._lookup = None if speculate == "off" else PromptLookup(prompt_ids, new_tokens)
+        self._lookup = None if option("speculate") == "off" else PromptLookup(prompt_ids, new_tokens)
+        self.streams = streams
         self.finished = self._stopped = False
         self._new_tokens, self._chunks = new_tokens, list[Chunk]()
 
-    def draft(self, most: int, row_cost: float) -> list[int]:
+    def draft(self, most: int, row_cost: float, stream_logits: NDArray[np.float32] | None) -> list[int]:
         """Guesses at the next tokens."""
         most = min(most, self._new_tokens - len(self._chunks) - 1)
         if self._lookup is None or most < 1:
             return []
-        return (self._grammar.forced_tokens()[:most] if self._grammar else []) or self._lookup.draft(most, row_cost)
+        forced = self._grammar.forced_tokens() if self._grammar else []
+        streamed = [] if stream_logits is None else draft_of_streams(stream_logits, row_cost)
+        return (forced or max(streamed, self._lookup.draft(most, row_cost), key=len))[:most]
 
     def next_chunk(self, logits: NDArray[np.float32]) -> Chunk:
         token, shown = self._choose(logits), len(self.text.text)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lazyllm_runtime.decoding.drafts import best_length
+
 _PRIOR = 0, 0.2, 0.4, 0.55, 0.65, 0.72, 0.78, 0.82, 0.85, 0.87, 0.89, 0.9, 0.93
 """The chance that a guess is right, by the length of the match."""
 _PRIOR_WEIGHT, _MEMORY = 6, 0.97
 _LONGEST = len(_PRIOR) - 1
-_LEAST_GAIN = 1.05
 
 
 class PromptLookup:
@@ -35,13 +36,10 @@ class PromptLookup:
         """As many as give the most tokens for the time, if a further row adds `row_cost` to a step of cost 1."""
         if not (matched := self._matches[self._best]) or most < 1:
             return []
-        counts = np.arange(1, most + 1)
         chances = (_PRIOR_WEIGHT * np.array(_PRIOR) + self._right) / (_PRIOR_WEIGHT + self._tried)
-        gains = (1 + chances[np.minimum(matched + counts - 1, _LONGEST)].cumprod().cumsum()) / (1 + row_cost * counts)
-        if gains.max() < _LEAST_GAIN:
-            return []
+        count = best_length(chances[np.minimum(matched + np.arange(most), _LONGEST)], row_cost)
         # A match that runs into the end of the text is a loop, which goes round again.
-        guesses: list[int] = np.resize(self._tokens[self._best : self._length], counts[gains.argmax()]).tolist()
+        guesses: list[int] = np.resize(self._tokens[self._best : self._length][:count], count).tolist()
         return guesses
 
     def _append(self, token: int) -> None:

@@ -8,8 +8,9 @@ import numpy as np
 
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.decoding.decoder import Decoder
+from lazyllm_runtime.decoding.drafts import stream_count
 from lazyllm_runtime.engine.prompt import PlannedPrompt
-from lazyllm_runtime.engine.request import Request, prompt_logprobs, require_finite
+from lazyllm_runtime.engine.request import DraftRoom, Logits, Request, prompt_logprobs, require_finite
 from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_runtime.engine.work import Computation
 from lazyllm_runtime.results import Chunk, Completion, Logprob, Stats
@@ -22,13 +23,18 @@ class Generation(Request[Chunk]):
         """For a caller that knows more of how the prompt was made."""
         self.prompt_logprobs: list[Logprob] | None = None
         self._decoder, self._draft = decoder, list[int]()
+        self._stream_logits: Logits | None = None
         self._ttft_s, self._reused_tokens, self._drafted, self._accepted = 0.0, 0, 0, 0
 
-    def next_tokens(self, sequence: Sequence, row_cost: float | None) -> Indices:
-        tokens, self._draft = super().next_tokens(sequence, row_cost), []
+    def next_tokens(self, sequence: Sequence, room: DraftRoom | None) -> Indices:
+        tokens, self._draft = super().next_tokens(sequence, room), []
         is_newest = sequence.length == len(self.prompt.token_ids) + len(self.generated) - 1
-        if self.generated and is_newest and row_cost is not None:
-            self._draft = self._decoder.draft(sequence.most_drafts, row_cost)
+        if self.generated and is_newest and room:
+            self._draft = self._decoder.draft(sequence.most_drafts, room.row_cost, self._stream_logits)
+            if (streams := self._decoder.streams) and room.is_alone:
+                count = stream_count(len(streams.vectors), room.row_cost)
+                if len(self._draft) <= count:  # After a long quotation, lookup will do.
+                    sequence.use_streams(streams, count, len(self._draft))
         return np.append(tokens, self._draft) if self._draft else tokens
 
     def step(self, sequence: Sequence, token_ids: Indices) -> Computation[list[Chunk]]:
@@ -47,6 +53,7 @@ class Generation(Request[Chunk]):
             if self._decoder.finished or self.generated[-1] != guess:
                 break
         sequence.accept(rows[1 : len(chunks)])
+        self._stream_logits = None if sequence.stream_logits is None else sequence.stream_logits[len(chunks) - 1]
         self._drafted, self._accepted = self._drafted + len(self._draft), self._accepted + len(chunks) - 1
         if self._decoder.finished:
             completion = self._decoder.completion(self._stats(sequence), self.prompt_logprobs)

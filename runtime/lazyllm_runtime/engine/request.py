@@ -4,6 +4,7 @@ import reprlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Generic, TypeVar
@@ -22,6 +23,13 @@ from lazyllm_runtime.results import Logprob
 
 Output = TypeVar("Output")
 Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class DraftRoom:
+    row_cost: float
+    """The share of a step's time that a drafted row would add."""
+    is_alone: bool
 
 
 class Stopwatch:
@@ -56,11 +64,8 @@ class Request(ABC, Generic[Output]):
             raise RequestCancelledError("the request was cancelled")
         check_cancelled(self._cancel)
 
-    def next_tokens(self, sequence: Sequence, row_cost: float | None) -> Indices:
-        """After the request was set aside, a new sequence catches up on the tokens that were generated.
-
-        `row_cost` is the share of a step that a drafted row would add, or None if there is no room for one.
-        """
+    def next_tokens(self, sequence: Sequence, room: DraftRoom | None) -> Indices:
+        """After the request was set aside, a new sequence catches up on the tokens that were generated."""
         if not sequence.length:
             return self.prompt.token_ids
         # Each token selects for itself where revival is on, so there they go one at a time, as they first did.

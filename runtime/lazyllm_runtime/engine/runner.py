@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.batch import ForwardBatch, row_slices
 from lazyllm_runtime.backends.memory import Array
-from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, Work
+from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, StreamWork, Work
 
 _CALLS_A_TURN = 4
 """A call cannot be interrupted, so a prefill's turn between two decode passes is cut into this many."""
@@ -63,7 +63,13 @@ class Runner:
         beside = [task for task in others if task.layer == first.layer]
         if isinstance(first.work, HeadWork):
             return self._isolating_failures(self._run_head, _batch(first, first.work, beside, self._fit_the_head))
-        assert first.work is not None
+        if isinstance(work := first.work, StreamWork):
+            with first.ending_on_failure():
+                first.resume(
+                    self._backend.run_with_streams(work.layers, work.segment, work.streams, work.tokens, work.count)
+                )
+            return len(work.segment) * len(work.layers)
+        assert isinstance(first.work, LayerWork)
         batch = _batch(first, first.work, beside, self._fit_the_layers)
         # Stopping where another waits lets the two go on together.
         stops = [task.layer for task in others if task.layer > first.layer]

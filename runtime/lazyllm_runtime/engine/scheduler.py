@@ -10,7 +10,7 @@ from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.cache.kv_pool import KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.engine.observer import UNOBSERVED
-from lazyllm_runtime.engine.request import Request
+from lazyllm_runtime.engine.request import DraftRoom, Request
 from lazyllm_runtime.engine.runner import Runner, Task
 from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_runtime.errors import memory_error, not_finite_error
@@ -146,7 +146,7 @@ class Scheduler:
             return
         with self._ending_on_failure(entry), self.backend.memory.active():
             entry.request.stopwatch.start()
-            token_ids = entry.request.next_tokens(sequence, self._row_cost())
+            token_ids = entry.request.next_tokens(sequence, self._draft_room())
             entry.slots = sequence.slots_after(len(token_ids))
             while not self.pool.reserve(sequence.caches, entry.slots):
                 self._set_aside((self._paused() or self.running)[-1])
@@ -154,12 +154,12 @@ class Scheduler:
                     return
             entry.task = Task(entry.request.step(sequence, token_ids), self.backend)
 
-    def _row_cost(self) -> float | None:
+    def _draft_room(self) -> DraftRoom | None:
         """A drafted row slows every sequence of its batch, for the sake of one."""
         count, cost = len(self.running), self.backend.tuning.row_cost
         if count > 1 and (self.waiting or count >= self.max_sequences):
             return None
-        return count * cost / (1 + (count - 1) * cost)
+        return DraftRoom(count * cost / (1 + (count - 1) * cost), count == 1)
 
     def _end_step(self, entry: _Entry, task: Task) -> None:
         request, was_prefill, entry.task, entry.prefilled = entry.request, not entry.prefilled, None, True

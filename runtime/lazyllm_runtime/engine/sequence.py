@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.batch import Segment, States
 from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.cache.kv_cache import CachedPrefix
 from lazyllm_runtime.cache.kv_pool import Allocation
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.cache.slot_index import SlotIndex
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.prompt import PlannedPrompt
-from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork
+from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, StreamWork
 from lazyllm_runtime.pruning.attention_view import AttentionView
 from lazyllm_runtime.pruning.critiprefill import CriticalBlocks
 from lazyllm_runtime.pruning.plan import Stage
@@ -45,6 +46,11 @@ class Sequence:
         self.length = self.reused_tokens = 0
         self._prefilling, self._drafted = True, 0
         self._unembedded: Indices | None = None
+        self._streams: tuple[Streams, int] | None = None
+        self._predicting: HeadWork | StreamWork
+        self.stream_logits: NDArray[np.float32] | None = None
+        """[1 + drafted, streams, vocab] Of the latest step, if it had streams."""
+        self._borrowed_slots = 0
         self._first_logits: NDArray[np.float32] | None = None
 
     def step(self, token_ids: Indices, drafted: int = 0) -> Computation[NDArray[np.float32]]:
@@ -78,6 +84,14 @@ class Sequence:
             return 0
         return min(_MOST_DRAFTS, self.backend.head_rows - 1)
 
+    def use_streams(self, streams: Streams, count: int, drafted: int) -> None:
+        """In the next step, if no cut comes among their layers and there is room."""
+        rows = (1 + drafted) * (1 + count)
+        steps_left = len(self._positions) - self.length
+        is_uncut = streams.layer_count <= len(self.plan.stages[-1].layers)
+        if self.most_drafts and is_uncut and rows <= min(steps_left, self.backend.head_rows):
+            self._streams, self._borrowed_slots = (streams, count), rows - 1 - drafted
+
     def fork_from(self, other: "Sequence") -> None:
         """Take a copy of the prefill that `other` has just done for the same prompt."""
         for stage, slots in other._slots.items():
@@ -105,7 +119,7 @@ class Sequence:
         if self._prefilling:
             return self.plan.prefill_slots()
         filled = [slots.filled for slots in self._slots.values()]
-        return self.plan.slots_after(filled, self.length - self.plan.prompt_tokens, new_tokens)
+        return self.plan.slots_after(filled, self.length - self.plan.prompt_tokens, new_tokens + self._borrowed_slots)
 
     def _append(self, token_ids: Indices, drafted: int) -> None:
         first, self._drafted = self.length, drafted
@@ -118,6 +132,7 @@ class Sequence:
                 self.backend.embed(token_ids[tokens - first], self._positions[tokens], self.states(tokens))
             self._observer.embedded(self, tokens, token_ids[tokens - first])
         self.length = first + len(token_ids)
+        self._predicting = HeadWork(self.states(np.arange(self.length - 1 - drafted, self.length)))
 
     def _compute(self, stage: Stage, tokens: Indices, selected: Mask) -> Computation[None]:
         slots = self._slots[stage]
@@ -127,10 +142,15 @@ class Sequence:
             segment = Segment(self.states(chunk), self.caches.kv_cache, metadata, not self._prefilling, ids)
             all_predict = not self._prefilling and len(tokens) == len(chunk) == 1 + self._drafted
             scoring, start = chunk[-1] == tokens[-1], stage.layers.start
-            for layer in stage.layers:
+            own_layers = stage.layers
+            if self._streams and scoring and stage is self.plan.stages[-1]:  # The top layers run with the head.
+                (streams, count), split = self._streams, len(own_layers) - self._streams[0].layer_count
+                self._predicting = StreamWork(own_layers[split:], segment, streams, 1 + self._drafted, count)
+                own_layers = own_layers[:split]
+            for layer in own_layers:
                 # A call gives only its last layer's queries, so one ends at each layer that a scorer reads.
                 read = scoring and self._selector.reads(layer)
-                if not (read or blocks or self._observer.every_layer or layer == stage.layers[-1]):
+                if not (read or blocks or self._observer.every_layer or layer == own_layers[-1]):
                     continue
                 layers, start = range(start, layer + 1), layer + 1
                 sparse = blocks and layer > 0 and not self.backend.manifest.attention[layer].sliding_window
@@ -155,8 +175,10 @@ class Sequence:
         self._observer.selected(self, stage.layers[-1], candidates, chosen)
 
     def _predict(self) -> Computation[NDArray[np.float32]]:
-        tokens = np.arange(self.length - 1 - self._drafted, self.length)
-        logits: NDArray[np.float32] = yield HeadWork(self.states(tokens))
+        every_row: NDArray[np.float32] = yield self._predicting
+        logits, of_streams = np.split(every_row, [1 + self._drafted])
+        self.stream_logits = of_streams.reshape(len(logits), -1, logits.shape[1]) if self._streams else None
+        self._streams, self._borrowed_slots = None, 0
         if (sound_drafts := self._selector.sound_drafts) is not None:
             logits = logits[: 1 + sound_drafts]
         self._first_logits, self._prefilling = logits if self._prefilling else None, False

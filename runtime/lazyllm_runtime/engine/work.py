@@ -7,6 +7,7 @@ from typing import TypeVar
 from lazyllm_runtime.backends.base import ChooseSlots
 from lazyllm_runtime.backends.batch import Segment, States
 from lazyllm_runtime.backends.memory import Array
+from lazyllm_runtime.backends.streams import Streams
 
 Result = TypeVar("Result")
 
@@ -30,5 +31,16 @@ class HeadWork:
     states: States
 
 
-Work = LayerWork | HeadWork
+@dataclass(frozen=True)
+class StreamWork:
+    """The arguments of `Backend.run_with_streams`, whose result answers it."""
+
+    layers: range
+    segment: Segment
+    streams: Streams
+    tokens: int
+    count: int
+
+
+Work = LayerWork | HeadWork | StreamWork
 Computation = Generator[Work, Array, Result]

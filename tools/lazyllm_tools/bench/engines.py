@@ -2,9 +2,13 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from queue import SimpleQueue
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,6 +22,8 @@ from lazyllm_runtime.model import Model
 Generate = Callable[[list[int], int, Policy | None], Iterator[int]]
 """(prompt, count, our policy) -> that many greedy tokens, past any end token. The first `next` starts the clock."""
 
+LOOKUP_TOKENS = 5
+"""The length of a peer's drafts."""
 _GGUF_TYPES = {"float32": (0,), "float16": (1,), "bfloat16": (32,), "int8": (7,), "int4": (2, 3, 14, 15, 25, 30)}
 """Values of `general.file_type`."""
 
@@ -28,6 +34,10 @@ class Engine(ABC):
     """Imported before the load is timed. The first gives the version."""
     batches: ClassVar[bool] = False
     """Whether several threads may generate at once."""
+
+    def with_lookup(self) -> "Engine | None":
+        """The same with its own prompt lookup, if we can give it that."""
+        return replace(self, lookup=True) if hasattr(self, "lookup") else None  # type: ignore[type-var]
 
     @abstractmethod
     def load(self, threads: int, capacity: int) -> Generate: ...
@@ -53,15 +63,24 @@ class Ours(Engine):
     backend: str | None
     device: str | None
     max_sequences: int = DEFAULT_MAX_SEQUENCES
+    lookup: bool = False
+    """And streams, if the bundle uses them by default."""
 
     def load(self, threads: int, capacity: int) -> Generate:
         model = Model.load(
             self.folder, EngineSettings(self.backend, self.device, threads, max_sequences=self.max_sequences)
         )
 
-        def generate(prompt: list[int], count: int, policy: Policy | None) -> Iterator[int]:
-            generation = model.generation(prompt, count, policy, ignore_eos=True, speculate="off")
-            yield from (chunk.token_id for chunk in model.engine.stream(generation))
+        def generate(prompt: list[int], count: int, policy: Policy | None) -> Generator[int, None, float | None]:
+            """Returns the share of drafted tokens that were right."""
+            generation = model.generation(
+                prompt, count, policy, ignore_eos=True, speculate=None if self.lookup else "off"
+            )
+            for chunk in model.engine.stream(generation):
+                yield chunk.token_id
+                if chunk.completion and (stats := chunk.completion.stats).drafted_tokens:
+                    return stats.accepted_tokens / stats.drafted_tokens
+            return None
 
         return generate
 
@@ -80,10 +99,13 @@ class Transformers(Engine):
     checkpoint: Path
     dtype: str
     device: str
+    lookup: bool = False
 
     def load(self, threads: int, capacity: int) -> Generate:
         model = self._model(threads)
-        return lambda prompt, count, _: transformers_tokens(model, prompt, count)
+        return lambda prompt, count, _: (_looked_up_tokens if self.lookup else transformers_tokens)(
+            model, prompt, count
+        )
 
     def precision(self) -> str:
         return self.dtype
@@ -115,6 +137,30 @@ def transformers_tokens(model: Any, prompt: list[int], count: int) -> Iterator[i
         carried = {name: value for name, value in output.items() if name in ("cache", "past_key_values")}
         prompt = [int(output.logits.argmax())]
         yield prompt[0]
+
+
+def _looked_up_tokens(model: Any, prompt: list[int], count: int) -> Iterator[int]:
+    import torch
+
+    arrived: SimpleQueue[Any] = SimpleQueue()
+    settings = {
+        "max_new_tokens": count,
+        "do_sample": False,
+        "repetition_penalty": 1.0,
+        "eos_token_id": [model.config.vocab_size],
+    }
+    streamer, token_ids = (
+        SimpleNamespace(put=arrived.put, end=lambda: None),
+        torch.tensor([prompt], device=model.device),
+    )
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(
+            model.generate, token_ids, streamer=streamer, prompt_lookup_num_tokens=LOOKUP_TOKENS, **settings
+        )
+        done.add_done_callback(lambda _: arrived.put(None))
+        every_token = (token for block in iter(arrived.get, None) for token in block.flatten().tolist())
+        yield from islice(every_token, len(prompt), len(prompt) + count)
+        done.result()
 
 
 @dataclass(frozen=True)

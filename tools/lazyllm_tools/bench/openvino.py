@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lazyllm_runtime import Policy
-from lazyllm_tools.bench.engines import Engine, Generate, step_inputs
+from lazyllm_tools.bench.engines import LOOKUP_TOKENS, Engine, Generate, step_inputs
 
 MODEL_FILE = "openvino_model.xml"
 _BATCHED_TOKENS = 1024
@@ -26,6 +26,7 @@ class OpenVino(Engine):
     modules = "openvino_genai", "openvino"
     batches = True
     folder: Path
+    lookup: bool = False
 
     def load(self, threads: int, capacity: int) -> Generate:
         import openvino_genai as genai
@@ -33,13 +34,15 @@ class OpenVino(Engine):
 
         scheduler = genai.SchedulerConfig()
         scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = _BATCHED_TOKENS, False
-        pipeline = genai.ContinuousBatchingPipeline(self.folder, scheduler, "CPU", {"INFERENCE_NUM_THREADS": threads})
+        properties = {"INFERENCE_NUM_THREADS": threads} | ({"prompt_lookup": True} if self.lookup else {})
+        pipeline = genai.ContinuousBatchingPipeline(self.folder, scheduler, "CPU", properties)
+        drafting = {"num_assistant_tokens": LOOKUP_TOKENS, "max_ngram_size": 3} if self.lookup else {}
         arrivals: SimpleQueue[tuple[Any, Any, SimpleQueue[int | Exception]]] = SimpleQueue()
         threading.Thread(target=_step_for_ever, args=(pipeline, arrivals), daemon=True).start()
 
         def generate(prompt: list[int], new_tokens: int, _: Policy | None) -> Iterator[int]:
             tokens: SimpleQueue[int | Exception] = SimpleQueue()
-            settings = genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True)
+            settings = genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True, **drafting)
             arrivals.put((Tensor(np.array([prompt])), settings, tokens))
             for _token in range(new_tokens):
                 if isinstance(token := tokens.get(), Exception):

@@ -120,6 +120,12 @@ def times_table(rows: Sequence[Row]) -> list[list[str]]:
         others = f"{row.load_s:.1f}", f"{row.peak_mb:.0f}", f"{row.same_as_dense:.0%}"
         divergence = "" if row.divergence is None else f"{row.divergence:.4f}"
         cells.append([row.prompt, shortened(row.engine), row.precision, divergence, *spreads, *others])
+    shares = [[run.acceptance for run in row.rounds if run.acceptance is not None] for row in rows]
+    if any(shares):
+        for line, cell in zip(
+            cells, ["drafts accepted", *(f"{median(each):.0%}" if each else "" for each in shares)], strict=True
+        ):
+            line.append(cell)
     return cells
 
 

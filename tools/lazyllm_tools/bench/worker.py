@@ -28,6 +28,8 @@ class Run:
     first_token_s: float
     overall_s: float
     token_ids: list[int]
+    acceptance: float | None = None
+    """Ours only: the share of drafted tokens that were right."""
 
     @property
     def decode_rate(self) -> float:
@@ -43,8 +45,12 @@ class LoadRun:
 
 def timed(tokens: Iterator[int]) -> Run:
     started = perf_counter()
-    arrivals = [(token, perf_counter() - started) for token in tokens]
-    return Run(arrivals[0][1], arrivals[-1][1], [token for token, _ in arrivals])
+    arrivals = []
+    try:
+        while True:
+            arrivals.append((next(tokens), perf_counter() - started))
+    except StopIteration as end:
+        return Run(arrivals[0][1], arrivals[-1][1], [token for token, _ in arrivals], end.value)
 
 
 class Loaded:

@@ -16,7 +16,7 @@ from lazyllm_tools.calibration.search import Fit, Measured
 
 def require_writable(bundle: Bundle) -> None:
     if not os.access(bundle.folder, os.W_OK):
-        raise LazyLLMError(f"{bundle.folder} is read-only, so policies cannot be stored in it")
+        raise LazyLLMError(f"{bundle.folder} is read-only, so nothing can be stored in it")
 
 
 def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str) -> None:

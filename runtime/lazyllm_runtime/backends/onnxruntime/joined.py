@@ -89,11 +89,21 @@ class JoinedBackend(Backend):
         return self._run_gates(2 * layers.start - 1, 2 * layers[-1], layers, batch)
 
     def _compute_queries(self, layer: int, positions: NDArray[np.float32]) -> None:
-        self._run(2 * layer - 1, 2 * layer - 1, positions)  # The MLP that the layer before left undone.
+        self._finish_layer(layer - 1, positions)
         super()._compute_queries(layer, positions)
 
     def _forward_after_queries(self, layer: int, batch: ForwardBatch) -> Array:
         return self._run_gates(2 * layer, 2 * layer, range(layer, layer + 1), batch)
+
+    def _finish_layer(self, layer: int, positions: NDArray[np.float32]) -> None:
+        self._run(2 * layer + 1, 2 * layer + 1, positions)
+
+    def _whole_layer(self, layer: int, batch: ForwardBatch) -> Array:
+        return self._run_gates(2 * layer, 2 * layer + 1, range(layer, layer + 1), batch)
+
+    def _head_of_finished(self, count: int, logits: Array) -> None:
+        self._bound.bind(self._logit_names, logits)
+        self._run(self._head_gate, self._head_gate, np.zeros(count, np.float32))
 
     def _gather(self, states: States, into: Array) -> None:
         states.aux_cache.states.take(states.rows, 0, into, "clip")  # In any other mode, numpy copies twice.

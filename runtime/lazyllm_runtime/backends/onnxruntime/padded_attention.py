@@ -70,7 +70,11 @@ class PaddedAttention:
     def takes(self, segments: Sequence[Segment], lanes: Sequence[int]) -> bool:
         height, filled = max(map(len, segments)), max(len(segment.metadata.key_positions) for segment in segments)
         mask_size = (max(lanes) - min(lanes) + 1) * height * filled
-        return height <= MOST_PADDED_ROWS and (height == 1 or mask_size <= self._mask_size)
+        return (
+            len(set(lanes)) == len(lanes)
+            and height <= MOST_PADDED_ROWS
+            and (height == 1 or mask_size <= self._mask_size)
+        )
 
     def feeds(self, batch: ForwardBatch, lanes: Sequence[int]) -> dict[str, NDArray[np.generic]]:
         """`lanes` has each segment's, counted from the first that is bound. A lane with no segment stays as it is."""

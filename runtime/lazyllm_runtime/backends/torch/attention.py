@@ -50,6 +50,6 @@ def masked_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, 
 
 def _float32_product(left: Tensor, right: Tensor) -> Tensor:
     """Rounded to bfloat16, a logit near 40 would move its probability by a tenth."""
-    if left.is_cuda and left.dtype != torch.float32:
+    if left.is_cuda and left.dtype != torch.float32 and not left.requires_grad:
         return torch.bmm(left, right, torch.float32)  # It copies no keys, but only CUDA has it.
     return left.float() @ right.float()

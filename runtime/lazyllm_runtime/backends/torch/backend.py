@@ -49,7 +49,7 @@ class TorchBackend(Backend):
         self._selection = selection_graphs(manifest, open_selection(manifest, memory))
         self._dtype, self._uploader = getattr(torch, manifest.dtype), Uploader(memory)
         with memory.active():
-            self._skeleton = _load(bundle, self._dtype, device)
+            self._skeleton = load_skeleton(bundle, self._dtype, device)
             self._logits = memory.zeros((manifest.head_rows, manifest.shape.vocab_size), "float32")
         tuning = gpu_tuning(manifest, torch.cuda.mem_get_info(device)[0]) if on_gpu else Tuning()
         super().__init__(manifest, memory, tuning)
@@ -150,10 +150,10 @@ def _embed(skeleton: Skeleton, token_ids: Tensor, positions: Tensor, hidden: Ten
     hidden.copy_(skeleton.embed(token_ids, positions))
 
 
-def _load(bundle: Bundle, dtype: torch.dtype, device: torch.device) -> Skeleton:
+def load_skeleton(bundle: Bundle, dtype: torch.dtype, device: torch.device) -> Skeleton:
     skeleton = Skeleton(stored_config(bundle), dtype)
     # Copies, because safetensors maps its files, and those may be overwritten.
-    stored = {name: nn.Parameter(tensor.to(device, copy=True), False) for name, tensor in stored_weights(bundle)}
+    stored = {name: nn.Parameter(tensor.to(device, dtype, copy=True), False) for name, tensor in stored_weights(bundle)}
     for name, stored_name in stored_names(skeleton.model, stored).items():
         if stored_name not in stored or stored[stored_name].shape != skeleton.model.get_parameter(name).shape:
             raise bundle.damaged(f"config.json does not match the stored {name}")

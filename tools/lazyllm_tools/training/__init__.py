@@ -1,0 +1,1 @@
+"""Train small additions to a bundle. The model itself stays frozen."""
