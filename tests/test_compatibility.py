@@ -19,6 +19,7 @@ from lazyllm_tools.export_command import export_bundle
 from lazyllm_tools.info_command import describe_bundle
 from lazyllm_tools.run_command import run_prompt
 from lazyllm_tools.serve_command import serve_bundle
+from lazyllm_tools.train_command import train_bundle
 
 SAMPLING = "temperature top_p top_k seed stop"
 RELEASE_658EA32 = Path(__file__).parent / "fixtures" / "658ea32"
@@ -132,6 +133,9 @@ def test_public_names():
         (LLM.astream, "self prompt max_new_tokens policy", ""),
         (LLM.answer, "self question documents top_k max_new_tokens", "cache preamble saliency cancel"),
         (LLM.cache_documents, "self documents path", "preamble cancel"),
+        (LLM, "path", "documents_cache documents_cache_mb"),
+        (LLM.generate_batch, "self prompts", "n"),
+        (LLM.tokenize, "self prompt", ""),
         (LLM.close, "self", ""),
         (LLM.next_logits, "self prompt policy", ""),
         (lazyllm_export.export, "model out", "revision target dtype quantize max_context force progress threads"),
@@ -148,6 +152,10 @@ def test_public_arguments(function, positional, keywords):
         (export_bundle, "model out revision target dtype quantize max-context no-calibrate force threads"),
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
         (run_prompt, "backend device threads explain system messages query special-tokens-in-messages"),
+        (run_prompt, "speculate"),
+        (bench_bundle, "speculate"),
+        (serve_bundle, "cors-origin documents-cache documents-cache-mb"),
+        (train_bundle, "prompts tasks time-budget device threads"),
         (describe_bundle, "json"),
         (calibrate_bundle, "prompts max-loss name tasks time-budget backend device threads"),
         (evaluate_bundle, "data policy tasks limit out backend device threads give-query no-kl"),

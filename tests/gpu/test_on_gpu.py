@@ -13,6 +13,7 @@ from lazyllm_export import export
 from lazyllm_export.engines import runnable_package
 from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.base import GPU_TUNING
+from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.backends.torch.memory import TorchMemory, require_device
 from lazyllm_runtime.backends.torch.selection import KernelSelection, load_kernels
 from lazyllm_tools.tolerances import TOLERANCES
@@ -114,6 +115,11 @@ def test_drafts_change_no_token(exported, backend):
     llm, prompt = open_on_gpu(exported, backend, "float32"), random_prompt(60)
     for policy in "dense", EDGE_SCHEDULES["revival budget"]:
         assert_drafts_change_nothing(llm, prompt, policy)
+    memory, generator = backend_of(llm).memory, np.random.default_rng(0)
+    with memory.active():
+        parts = (generator.normal(0, 0.3, shape).astype(np.float32) for shape in [(3, 64), (5, 64, 8), (5, 8, 64)])
+        llm._model.streams = Streams(*parts).on(memory)
+    assert_drafts_change_nothing(llm, prompt, "dense", speculate="streams")
 
 
 def test_decode_is_replayed_and_no_capture_fails(exported, caplog):
