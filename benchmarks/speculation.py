@@ -56,8 +56,8 @@ def main() -> None:
         )
         same = sum(one.token_ids == other.token_ids for one, other in zip(*runs.values(), strict=True))
         print(
-            f"| {name} | {len(prompts)} | {sum(count for count, _ in off)} | {off_rate:.1f} | {on_rate / off_rate:.2f}x "
-            f"| {slowest:.2f}x | {accepted} of {drafted} | {same} |",
+            f"| {name} | {len(prompts)} | {sum(count for count, _ in off)} | {off_rate:.1f} "
+            f"| {on_rate / off_rate:.2f}x | {slowest:.2f}x | {accepted} of {drafted} | {same} |",
             flush=True,
         )
 

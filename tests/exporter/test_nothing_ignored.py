@@ -64,7 +64,7 @@ def test_a_bundle_that_appears_during_the_download_is_not_replaced(checkpoint, t
         (tmp_path / "engines").mkdir()
         (tmp_path / "engines" / "manifest.json").write_text(json.dumps({"format": "lazyllm-trt bundle"}))
 
-    monkeypatch.setattr(pipeline, "_Export", overtaken)
+    monkeypatch.setattr(pipeline._Export, "open_weights", overtaken)
     with pytest.raises(LazyLLMError, match="is not empty; --force"):
         export(checkpoint, tmp_path / "engines", target="onnxruntime")
     assert [path.name for path in (tmp_path / "engines").iterdir()] == ["manifest.json"]

@@ -68,7 +68,7 @@ def test_another_programs_manifest_is_never_replaced(checkpoint, tmp_path):
 
 def republish(source, out):
     old = Bundle(source)
-    with staged(out) as staging:
+    with staged(out, force=True) as staging:
         for role in old.manifest.files:
             shutil.copy(old.path(role), staging.path(role))
         staging.publish(replace(old.manifest, files=staging.files()))
@@ -110,7 +110,11 @@ def test_a_full_disk_changes_nothing(checkpoint, bundle_copy, monkeypatch):
 
 
 def test_two_exports_cannot_share_a_folder(tmp_path):
-    with staged(tmp_path / "out"), pytest.raises(LazyLLMError, match="another export"), staged(tmp_path / "out"):
+    with (
+        staged(tmp_path / "out", False),
+        pytest.raises(LazyLLMError, match="another export"),
+        staged(tmp_path / "out", False),
+    ):
         pass
 
 

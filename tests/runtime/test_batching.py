@@ -122,7 +122,7 @@ def test_different_policies_decode_in_one_pass_split_at_all_their_cuts(with_sett
     llm = with_settings(backend)
     run, calls = ManualRun(llm), record_calls(llm, monkeypatch)
     for length, policy in (30, "dense"), (20, NO_REVIVAL), (40, {"cuts": cuts((3, 0.5)), "revive": 0}):
-        run.add(random_prompt(length), 4, policy)
+        run.add(random_prompt(length), 4, policy, speculate="off")
     run.finish()
     assert calls[-9:] == [(layers, [1, 1, 1]) for layers in (range(1), range(1, 4), range(4, 6))] * 3
 

@@ -1,8 +1,6 @@
 """lazyllm-answer"""
 
-import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +15,7 @@ from lazyllm_tools.command_line import (
     DeviceOption,
     SpecialTokensOption,
     ThreadsOption,
+    as_json_line,
     run_command,
 )
 from lazyllm_tools.document_files import read_documents
@@ -57,7 +56,7 @@ def answer_question(
     answer = llm.answer(
         question, texts, top_k, max_new_tokens, cache=cache or write_cache, preamble=preamble, saliency=saliency
     )
-    print(json.dumps(asdict(answer)) if as_json else answer.text.strip(), flush=True)
+    print(as_json_line(answer) if as_json else answer.text.strip(), flush=True)
     for index in () if as_json else answer.documents:
         print(f"From document {index}: {texts[index][:70]!r}", file=sys.stderr)
 

@@ -1,12 +1,14 @@
 """What every command shares: one-line errors, messages on standard error, and a progress bar."""
 
 import io
+import json
 import logging
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -15,7 +17,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from lazyllm_runtime import LazyLLMError, __version__
+from lazyllm_runtime import Completion, LazyLLMError, __version__
 
 BundleArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle made by lazyllm-export.")]
 BundleOrHubArgument = Annotated[
@@ -105,6 +107,12 @@ def require_report_path(out: Path, mark: str) -> None:
         raise LazyLLMError(f"--out must name a .json file, not {out}")
     for path in out, out.with_suffix(".png"):
         require_replaceable("--out", path, mark)
+
+
+def as_json_line(completion: Completion) -> str:
+    """Without the fields that no command can ask for."""
+    shown = asdict(completion)
+    return json.dumps({each.name: shown[each.name] for each in fields(completion) if not each.kw_only})
 
 
 def shortened(name: str) -> str:

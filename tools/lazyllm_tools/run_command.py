@@ -1,8 +1,6 @@
 """lazyllm-run"""
 
-import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +21,7 @@ from lazyllm_tools.command_line import (
     DeviceOption,
     SpecialTokensOption,
     ThreadsOption,
+    as_json_line,
     require_replaceable,
     run_command,
 )
@@ -100,7 +99,7 @@ def run_prompt(
             if not as_json:
                 print(chunk.text, end="\n" if chunk.completion else "", flush=True)
             elif chunk.completion:
-                print(json.dumps(asdict(chunk.completion)), flush=True)
+                print(as_json_line(chunk.completion), flush=True)
             if chunk.completion and explain:
                 write_explanation(explain, model, depths, chunk.completion, policy or "default")
 

@@ -21,7 +21,8 @@ def find_bundle(path: str | os.PathLike[str], manifest_only: bool = False) -> Pa
     folder = _download(name, None, [MANIFEST_NAME, *_CHECKPOINT_FILES]) if on_hub else Path(name)
     if not os.path.lexists(folder / MANIFEST_NAME):
         command = f"lazyllm-export --model {shlex.quote(name)} --out engines/"
-        if name.lower() in ALIASES or any(os.path.lexists(folder / each) for each in _CHECKPOINT_FILES):
+        has_config = any(os.path.lexists(folder / each) for each in _CHECKPOINT_FILES)
+        if name.lower() in ALIASES or (has_config and not any(folder.glob("layer_*.onnx"))):
             raise LazyLLMError(f"{name} is a checkpoint, not a bundle; make one with: {command}")
         if on_hub:
             raise LazyLLMError(f"no usable bundle in {name} on the Hub: it has no {MANIFEST_NAME}")

@@ -140,7 +140,8 @@ class Sequence:
             ids = None if self._unembedded is None or stage.layers.start else self._unembedded[chunk - self.length]
             metadata = slots.append(chunk, selected)
             segment = Segment(self.states(chunk), self.caches.kv_cache, metadata, not self._prefilling, ids)
-            all_predict = not self._prefilling and len(tokens) == len(chunk) == 1 + self._drafted
+            keeps_states = self._prefilling or self._observer.every_layer
+            all_predict = not keeps_states and len(tokens) == len(chunk) == 1 + self._drafted
             scoring, start = chunk[-1] == tokens[-1], stage.layers.start
             own_layers = stage.layers
             if self._streams and scoring and stage is self.plan.stages[-1]:  # The top layers run with the head.
