@@ -3,17 +3,16 @@ from functools import cache, partial
 
 import pytest
 from hypothesis import settings
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from lazyllm_export import export
 from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.choice import open_backend
 from tests.checkpoints import load_model, make_checkpoint
+from tests.conversions import remember_conversions
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# torch rebuilds this table for every graph, which is a third of a tiny model's export.
-ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+remember_conversions()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,8 +24,11 @@ from lazyllm_runtime.backends.onnxruntime.sessions import (
     release_free_heap,
 )
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.manifest import layer_name
+from lazyllm_runtime.bundle.manifest import W8A8, layer_name
 from lazyllm_runtime.cache.kv_cache import KVCache
+
+_FLOAT_ROW_COST, _ROW_COSTS = 0.08, {W8A8: 0.16, "int8": 0.3, "int4": 0.3}
+"""Smaller weights are read sooner, so the arithmetic of a row counts for more."""
 
 
 class JoinedBackend(Backend):
@@ -38,7 +41,8 @@ class JoinedBackend(Backend):
         prepare_cpu(bundle)
         self._bundle, self._threads, manifest = bundle, threads, bundle.manifest
         layers = range(manifest.shape.layers)
-        tuning, operators = Tuning(), operator_library(manifest.shape.head_size)
+        tuning = Tuning(row_cost=_ROW_COSTS.get(manifest.precision, _FLOAT_ROW_COST))
+        operators = operator_library(manifest.shape.head_size)
         native = operators and NativeAttention.supports(manifest)
         self._attention = NativeAttention(manifest) if native else PaddedAttention(manifest, tuning.mask_size)
         try:

@@ -1,0 +1,25 @@
+"""Converting a traced program to ONNX is most of a tiny model's export, and many tests trace the very same one."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+
+def remember_conversions():
+    convert, converted = torch.onnx.export, {}
+
+    def export(program, **options):
+        tensors = {**program.state_dict, **program.constants}
+        key = repr((str(program), {name: tensor.tolist() for name, tensor in tensors.items()}, options))
+        if key in converted:
+            return SimpleNamespace(model=ir.from_proto(onnx.load_from_string(converted[key])))
+        result = convert(program, **options)
+        converted[key] = ir.to_proto(result.model).SerializeToString()
+        return result
+
+    torch.onnx.export = export
+    ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))  # torch rebuilds it for every graph.
