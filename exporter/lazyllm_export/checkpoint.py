@@ -64,6 +64,11 @@ class Checkpoint:
         width = getattr(self.config.dtype, "itemsize", 4)
         return max(0, parameters * width - sum(path.stat().st_size for path in weights if path.exists()))
 
+    def stamp(self) -> list[tuple[str, int, int]]:
+        """Any change to its files changes this."""
+        paths = sorted(path.resolve() for each in (self._given, self._base) for path in each.folder.iterdir())
+        return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+
     def open_weights(self) -> None:
         for shard in self._shards():
             if not (self.folder / shard).is_file():

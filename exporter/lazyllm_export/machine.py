@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from lazyllm_export.engines import runnable_package
-from lazyllm_runtime.bundle.manifest import DTYPES, QUANTISED_BITS, ModelShape
+from lazyllm_runtime.bundle.manifest import DTYPES, FITTED, QUANTISED_BITS, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
 
 logger = logging.getLogger("lazyllm_export")
@@ -60,7 +60,9 @@ class Needs:
         count, table = sum(each.numel() for each in model.parameters()), shape.vocab_size * shape.hidden_size
         weights = count * width
         if quantize:  # The embedding stays as it is, and blocks have scales.
-            weights = table * width + math.ceil((count - table) * (QUANTISED_BITS[quantize] / 8 + width / 32))
+            weights = table * width + math.ceil(
+                (count - table) * (QUANTISED_BITS[FITTED.get(quantize, quantize)] / 8 + width / 32)
+            )
         kv_cache = 2 * shape.layers * shape.kv_heads * shape.head_size * width
         # An engine's cache always takes the whole context.
         tokens = shape.max_context if target == "tensorrt" else min(_LEAST_TOKENS, shape.max_context)
@@ -88,7 +90,7 @@ def require_disk(writes: dict[Path, int]) -> None:
 
 def require_memory(needs: Needs, target: str, was_chosen: bool) -> None:
     """A bundle may be meant for another machine, so too little to run it is an error only on a GPU that we chose."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    memory = physical_memory()
     if needs.to_export > memory:
         raise LazyLLMError(
             f"the export needs about {_gigabytes(needs.to_export)} of memory, and there is {_gigabytes(memory)}"
@@ -104,6 +106,10 @@ def require_memory(needs: Needs, target: str, was_chosen: bool) -> None:
         if was_chosen and target != "onnxruntime":
             raise LazyLLMError(f"{message}; {advice}, or give --target {target} to export it for another GPU")
         logger.warning("%s; %s", message, advice)
+
+
+def physical_memory() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 
 def _gigabytes(count: float) -> str:

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,33 +11,33 @@ import torch
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.engines import build_engines, plan_build
+from lazyllm_export.fitting.fit import Fit
 from lazyllm_export.machine import Needs, choose_dtype, choose_target, require_disk, require_memory
 from lazyllm_export.model_graphs import ModelGraphs, refusing_failures
-from lazyllm_export.smoothing import Smoothing
+from lazyllm_export.precision import Precision, block_bits
 from lazyllm_export.staging import Staging, check_destination, staged
 from lazyllm_export.support import context_length
 from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
-from lazyllm_export.w8a8_matmuls import matrix_groups, with_w8a8_matmuls
-from lazyllm_export.weights import Weight, copy_weights, rounded_weight
+from lazyllm_export.weights import copy_weights
 from lazyllm_runtime.backends.choice import MAX_THREADS
 from lazyllm_runtime.backends.onnxruntime.nodes import queries_graph
-from lazyllm_runtime.backends.torch.weightless_model import stored_names
 from lazyllm_runtime.bundle.manifest import (
     DTYPES,
+    FITTED,
     FORMAT_VERSION,
     HEAD_ROWS,
+    PALETTE_BITS,
     QUANTISED_BITS,
     TARGETS,
-    W8A8,
     Manifest,
-    Quantisation,
     graph_names,
     layer_name,
     queries_name,
     weights_role,
 )
-from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
+from lazyllm_runtime.bundle.palettes import expand, expanded_name
+from lazyllm_runtime.errors import LazyLLMError, require_integer, require_number, require_path
 from lazyllm_runtime.version import __version__
 
 logger = logging.getLogger("lazyllm_export")
@@ -59,10 +58,13 @@ def export(
     force: bool = False,
     progress: Progress | None = None,
     threads: int | None = None,
+    fit_text: str | None = None,
+    time_budget: float | None = None,
 ) -> None:
     """Export a Hub id, a folder or an alias to the folder `out`.
 
     `progress` is called before each step with its description, the steps done and the steps in all.
+    `fit_text` and `time_budget`, in seconds, are for the precisions that are fitted to text.
     """
     model, out = require_path("model", model), require_path("out", out)
     if progress is not None and not callable(progress):
@@ -77,8 +79,14 @@ def export(
         raise LazyLLMError(
             "ONNX Runtime cannot run bfloat16; use --dtype float32 or float16, or --target tensorrt or torch"
         )
-    if quantize is not None and str(quantize) not in QUANTISED_BITS:
-        raise LazyLLMError(f"quantize must be one of {', '.join(QUANTISED_BITS)}, not {quantize!r}")
+    if quantize is not None and str(quantize) not in QUANTISED_BITS | FITTED:
+        raise LazyLLMError(f"quantize must be one of {', '.join(QUANTISED_BITS | FITTED)}, not {quantize!r}")
+    if (fit_text, time_budget) != (None, None) and quantize not in FITTED:
+        raise LazyLLMError(f"a text to fit on and a time budget are for quantize {', '.join(FITTED)} only")
+    if not isinstance(fit_text, str | None):
+        raise LazyLLMError(f"fit_text must be the text itself, not {type(fit_text).__name__}")
+    if time_budget is not None and require_number("time_budget", time_budget) <= 0:
+        raise LazyLLMError(f"time_budget must be above 0 seconds, not {time_budget}")
     usual_threads = torch.get_num_threads()
     torch.set_num_threads(usual_threads if threads is None else require_integer("threads", threads, 1, MAX_THREADS))
     try:
@@ -86,7 +94,11 @@ def export(
         check_destination(destination, force)
         checkpoint = Checkpoint(model, revision and require_path("revision", revision))
         dtype = dtype or choose_dtype(target, checkpoint.config.dtype)
-        job = _Export(checkpoint, target, dtype, quantize, context_length(checkpoint.config, max_context), progress)
+        graphs = ModelGraphs(
+            checkpoint.config, target, dtype, block_bits(quantize), context_length(checkpoint.config, max_context)
+        )
+        fit = Fit(checkpoint, graphs.shape, fit_text, time_budget) if quantize in FITTED else None
+        job = _Export(checkpoint, graphs, target, dtype, quantize, fit, progress)
         if reason:
             device = "CPU" if target == "onnxruntime" else "GPU"
             logger.info("exporting for %s on the %s, in %s, because %s", target, device, quantize or dtype, reason)
@@ -94,6 +106,8 @@ def export(
         job.open_weights()
         with staged(destination, force) as staging:
             staging.publish(job.write(staging))
+        if fit:
+            fit.discard()
     except OSError as error:
         raise LazyLLMError(f"cannot export to {out}: {error}") from error
     finally:
@@ -104,24 +118,21 @@ class _Export:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        graphs: ModelGraphs,
         target: str,
         dtype: str,
         quantize: str | None,
-        max_context: int,
+        fit: Fit | None,
         progress: Progress | None,
     ) -> None:
         self._checkpoint, self._dtype, self._quantize, self._progress = checkpoint, dtype, quantize, progress
-        self._target, self._smoothing = target, Smoothing()
-        self._bits = QUANTISED_BITS[quantize] if quantize and quantize != W8A8 else None
-        """Of weights in blocks."""
-        self._build = plan_build(max_context) if target == "tensorrt" else None
-        self._graphs = graphs = ModelGraphs(checkpoint.config, target, dtype, self._bits, max_context)
+        self._target, self._graphs = target, graphs
+        self._precision = Precision(checkpoint, graphs, target, dtype, quantize, fit)
+        self._build = plan_build(graphs.shape.max_context) if target == "tensorrt" else None
         self._engine_names = graph_names(graphs.attention) if self._build else []
-        passes = 3 if quantize == W8A8 else 2
-        self._steps_done, self._steps = 0, passes * graphs.shape.layers + len(self._engine_names) + 2
-        self._weights: dict[str, Weight] = {}
-        """By parameter, as each is written."""
-        self._stored_names: dict[str, str] = {}
+        self._steps_done = 0
+        self._steps = 2 * graphs.shape.layers + self._precision.steps + len(self._engine_names) + 2
+        self._expanded: list[Path] = []
 
     def require_room(self, out: Path, was_chosen: bool) -> None:
         model, checkpoint = self._graphs.skeleton.model, self._checkpoint
@@ -130,12 +141,8 @@ class _Export:
         require_disk({out: needs.bundle, checkpoint.folder: checkpoint.bytes_to_download(model.num_parameters())})
 
     def open_weights(self) -> None:
-        checkpoint, graphs = self._checkpoint, self._graphs
-        checkpoint.open_weights()
-        self._stored_names = stored_names(graphs.skeleton.model, checkpoint.tensors)
-        for name, stored in self._stored_names.items():
-            checkpoint.require_tensor(stored, graphs.shape_of(name))
-        checkpoint.warn_of_unused(set(self._stored_names.values()))
+        self._checkpoint.open_weights()
+        self._checkpoint.warn_of_unused(self._precision.find_weights())
 
     def write(self, staging: Staging) -> Manifest:
         graphs, shape = self._graphs, self._graphs.shape
@@ -143,28 +150,28 @@ class _Export:
         special_tokens = _write_text_files(self._checkpoint, staging)
         for name, graph in graphs.selection_graphs().items():
             ir.save(graph, staging.path(f"{name}.onnx"))
-        quantisation = Quantisation(self._bits, graphs.kept) if self._bits else None
-        if self._quantize == W8A8:
-            quantisation = self._fit_w8a8()
+        quantisation = self._precision.prepare(self._report)
         self._report("Embedding and head")
         own_names = {name: name for graph in (graphs.embedding, graphs.head) for name in graph.parameters}
-        outer = {"embedding": graphs.embedding, "head": self._as_fitted(graphs.head, own_names)}
+        outer = {"embedding": graphs.embedding, "head": self._precision.graph(graphs.head, own_names)}
         self._write_graphs(staging, outer, own_names)
         for index in range(shape.layers):
             self._report(f"Layer {index}")
             layer, own_names = graphs.layer(index)
-            layer = self._as_fitted(layer, own_names)
+            layer = self._precision.graph(layer, own_names)
             self._write_graphs(staging, {layer_name(index): layer}, own_names)
             if self._build:  # ONNX Runtime's back ends cut it from the layer themselves.
                 queries = queries_graph(ir.to_proto(layer.model))
                 staging.path(f"{queries_name(index)}.onnx").write_bytes(queries.SerializeToString())
 
         with refusing_failures(self._checkpoint.config, "the check of its graphs"):
-            Verification(self._checkpoint, staging, shape, self._dtype, self._rounded_weight, self._report).run()
+            Verification(self._checkpoint, staging, shape, self._dtype, self._precision.rounded, self._report).run()
         if self._build:
             build_engines(staging, self._engine_names, shape, self._build, self._report, self._quantize)
 
         self._report("Checksums")
+        for path in self._expanded:
+            path.unlink()
         return Manifest(
             format_version=FORMAT_VERSION,
             source=self._checkpoint.name,
@@ -184,43 +191,18 @@ class _Export:
             generation_defaults=self._checkpoint.generation_defaults(),
         )
 
-    def _fit_w8a8(self) -> Quantisation:
-        graphs, smoothing = self._graphs, self._smoothing
-        parts = [*map(graphs.layer, range(graphs.shape.layers)), (graphs.head, {})]
-        groups = [
-            [replace(each, name=own_names.get(each.name, each.name)) for each in group]
-            for traced, own_names in parts
-            for group in matrix_groups(traced)
-        ]
-        with refusing_failures(self._checkpoint.config, "the fitting of W8A8"):
-            smoothing.fit(self._checkpoint, graphs.shape, groups, self._rounded_weight, self._report)
-        names = (own_names.get(name, name) for traced, own_names in parts for name in traced.parameters)
-        kept = [name for name in names if len(graphs.shape_of(name)) > 1 and name not in smoothing.factors]
-        for name in kept:
-            error = smoothing.harmed.get(name)
-            cause = "it is not a linear layer's" if error is None else f"int8 would move its output by {error:.0%}"
-            logger.warning("%s stays in %s: %s", name, self._dtype, cause)
-        return Quantisation(8, kept, activation_bits=8)
-
-    def _as_fitted(self, traced: Traced, own_names: Mapping[str, str]) -> Traced:
-        if self._quantize != W8A8:
-            return traced
-        return with_w8a8_matmuls(traced, [name for name, own in own_names.items() if own in self._smoothing.factors])
-
     def _write_graphs(self, staging: Staging, graphs: Mapping[str, Traced], own_names: Mapping[str, str]) -> None:
         """They share a weight file. `own_names` gives the parameter that takes the place of each traced one."""
         weights, stored_as = {}, {}
         for traced_name, name in own_names.items():
-            bits = self._bits if traced_name in self._graphs.quantised else None
-            smoothing = self._smoothing.factors.get(name)
-            # A quantised head no longer equals the embedding that it was tied to.
-            stored_as[traced_name] = name if bits or smoothing is not None else self._stored_names[name]
-            weight = Weight(
-                self._stored_names[name], self._graphs.shape_of(name), bits, self._target == "tensorrt", smoothing
-            )
-            weights[stored_as[traced_name]] = self._weights[name] = weight
-        path = staging.path(weights_role(next(iter(graphs))))
+            stored_as[traced_name], weight = self._precision.weight(name)
+            weights[stored_as[traced_name]] = weight
+        path = staging.path(role := weights_role(next(iter(graphs))))
         places = copy_weights(self._checkpoint, weights, getattr(torch, self._dtype), path)
+        if self._quantize in PALETTE_BITS:  # As the runtime will, so that what is checked is what runs.
+            content, path = path.read_bytes(), path.with_name(expanded_name(role))
+            places = expand(content, path)
+            self._expanded.append(path)
         for graph, traced in graphs.items():
             for name, value in traced.weights.items():
                 whole, _, part = name.rpartition(".")
@@ -232,10 +214,6 @@ class _Export:
                 )
                 traced.model.graph.register_initializer(value)
             staging.path(f"{graph}.onnx").write_bytes(ir.to_proto(traced.model).SerializeToString())
-
-    def _rounded_weight(self, name: str) -> torch.Tensor:
-        weight = self._weights.get(name) or Weight(self._stored_names[name], self._graphs.shape_of(name))
-        return rounded_weight(self._checkpoint, weight, getattr(torch, self._dtype))
 
     def _report(self, description: str) -> None:
         if self._progress:

@@ -22,6 +22,8 @@ class Weight:
     symmetric: bool = False
     smoothing: torch.Tensor | None = None
     """For W8A8, in place of the two above."""
+    fitted: Mapping[str, torch.Tensor] | None = None
+    """Its parts, in place of all three."""
 
 
 def copy_weights(
@@ -50,7 +52,7 @@ def copy_weights(
 
 def rounded_weight(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
     """In float32, with the values that `copy_weights` stores."""
-    blocks = (block.to(dtype) for block in checkpoint.read_blocks(weight.source))
+    blocks = (_converted(weight.source, block, dtype) for block in checkpoint.read_blocks(weight.source))
     if weight.smoothing is not None:
         return w8a8.dequantise(_w8a8_parts(blocks, weight.smoothing))
     whole, filled = torch.empty(weight.shape or (1,)), 0
@@ -69,6 +71,8 @@ def _part_name(name: str, part: str) -> str:
 
 def _layouts(weight: Weight, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """By part. A weight in floating point has one, with no name."""
+    if weight.fitted:
+        return {part: (tuple(tensor.shape), tensor.dtype) for part, tensor in weight.fitted.items()}
     if weight.smoothing is not None:
         shape = weight.shape if w8a8.is_transposed(weight.smoothing) else weight.shape[::-1]
         floats = {SCALES: shape[1:], w8a8.SMOOTHING: tuple(weight.smoothing.shape)}
@@ -81,7 +85,9 @@ def _layouts(weight: Weight, dtype: torch.dtype) -> dict[str, tuple[tuple[int, .
 
 def _stored_blocks(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) -> Iterator[dict[str, torch.Tensor]]:
     blocks = (_converted(weight.source, block, dtype) for block in checkpoint.read_blocks(weight.source))
-    if weight.smoothing is not None:
+    if weight.fitted:
+        yield dict(weight.fitted)
+    elif weight.smoothing is not None:
         yield _w8a8_parts(blocks, weight.smoothing)
     else:
         yield from (quantise(block, weight.bits, weight.symmetric) if weight.bits else {"": block} for block in blocks)

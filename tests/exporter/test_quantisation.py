@@ -72,6 +72,7 @@ def test_every_product_is_quantised_and_the_head_too(quantised):
         "bits": bits,
         "kept": [],
         "activation_bits": 0,
+        "fitted": "",
     }
     stored = load_file(folder / "layer_03.safetensors")
     assert stored["model.layers.3.mlp.up_proj.weight.codes"].nbytes == 96 * 64 * bits // 8
@@ -147,5 +148,6 @@ def test_tensorrt_builds_it_and_its_graphs_are_right(precision, tmp_path):
 
 @pytest.mark.parametrize("value", ["int3", "", 4, True])
 def test_another_precision_is_refused_by_name(checkpoint, tmp_path, value):
-    with pytest.raises(LazyLLMError, match=f"quantize must be one of w8a8, int8, int4, not {value!r}"):
+    known = "w8a8, int8, int4, int4-fit, palette4, palette3"
+    with pytest.raises(LazyLLMError, match=f"quantize must be one of {known}, not {value!r}"):
         export(checkpoint, tmp_path / "engines", quantize=value)

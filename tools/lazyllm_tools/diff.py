@@ -11,7 +11,6 @@ import torch
 from polygraphy.comparator import Comparator, IterationResult, RunResults, SimpleCompareFunc
 from polygraphy.json import save_json
 from polygraphy.logger import G_LOGGER
-from safetensors import safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from lazyllm_export.checkpoint import Checkpoint
@@ -21,9 +20,9 @@ from lazyllm_runtime.backends.onnxruntime.sessions import read_graph
 from lazyllm_runtime.backends.torch.skeleton import Skeleton
 from lazyllm_runtime.backends.torch.weightless_model import stored_names
 from lazyllm_runtime.bundle import Bundle, w8a8
-from lazyllm_runtime.bundle.manifest import DTYPES, W8A8, layer_name, weights_role
+from lazyllm_runtime.bundle.manifest import DTYPES, FITTED, W8A8, layer_name, weights_role
 from lazyllm_runtime.bundle.quantisation import BLOCK, CODES
-from lazyllm_runtime.bundle.weights import stored_config, stored_weights
+from lazyllm_runtime.bundle.weights import stored_config, stored_tensors, stored_weights
 from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import PolicyLike, resolve_policy
@@ -43,8 +42,8 @@ _DEFAULT_PROMPT = (
 )
 _INT8_ACTIVATIONS = Tolerance(8e-2, 3e-1, 2e-1)
 """The reference rounds its inputs as the integer kernels do, but a value near a half may go the other way."""
-_ROUNDING = {W8A8: 0.15, "int8": 0.02, "int4": 0.2}
-"""The most that quantising moves a matrix, as a share of its norm."""
+_ROUNDING = {W8A8: 0.15, "int8": 0.02, "int4": 0.2} | dict.fromkeys(FITTED, 0.9)
+"""The most that quantising moves a matrix, as a share of its norm. Fitting moves it freely where the input is quiet."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Diff:
         self._shape, self._tolerance = bundle.manifest.shape, TOLERANCES[bundle.manifest.dtype]
         backend, device = choose_backend(bundle.manifest, backend, device)
         on_onnxruntime = bundle.manifest.target != "tensorrt" and backend != "torch"
-        rounds_in_its_graphs = bundle.manifest.precision == W8A8 and backend != "torch"
+        rounds_in_its_graphs = bundle.manifest.runs_as == W8A8 and backend != "torch"
         self._integer_kernels = rounds_in_its_graphs or (on_onnxruntime and bundle.manifest.quantisation is not None)
         if self._integer_kernels:
             self._tolerance = _INT8_ACTIVATIONS
@@ -243,9 +242,9 @@ def _round_inputs(model: Any, bundle: Bundle) -> None:
         return w8a8.rounded_input(inputs[0], smoothing)
 
     for role in filter(lambda role: role.endswith(".safetensors"), bundle.manifest.files):
-        file: Any = safe_open(bundle.path(role), "pt")
-        for module in (name.removesuffix(f".weight.{CODES}") for name in file.keys() if name.endswith(f".{CODES}")):  # noqa: SIM118
+        stored = stored_tensors(bundle, role)
+        for module in (name.removesuffix(f".weight.{CODES}") for name in stored if name.endswith(f".{CODES}")):
             hook: Any = in_blocks
-            if bundle.manifest.precision == W8A8:
-                hook = partial(by_token, file.get_tensor(f"{module}.weight.{w8a8.SMOOTHING}"))
+            if bundle.manifest.runs_as == W8A8:
+                hook = partial(by_token, stored[f"{module}.weight.{w8a8.SMOOTHING}"].clone())
             model.get_submodule(module).register_forward_pre_hook(hook)

@@ -11,9 +11,12 @@ from typer import Option
 
 from lazyllm_runtime.aliases import ALIASES
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
+from lazyllm_runtime.text.files import read_text
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration.budget import DEFAULT_BUDGET_S, OutOfTimeError
 from lazyllm_tools.command_line import ThreadsOption, progress_bar, run_command
+
+_MOST_FIT_CHARACTERS = 2**26
 
 
 def export_bundle(
@@ -33,10 +36,15 @@ def export_bundle(
         bool, Option("--force", help="Write into a folder that is not empty, replacing only the bundle in it.")
     ] = False,
     quantize: Annotated[
-        str | None, Option(help="w8a8 for speed, int8 or int4 for size, each at some cost in accuracy. Default: none.")
+        str | None,
+        Option(help="w8a8 for speed; int8, int4 or int4-fit for memory; palette4 or palette3 for disk. Default: none."),
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a model on the Hub.")] = None,
     threads: ThreadsOption = None,
+    fit_text: Annotated[
+        Path | None, Option(help="A text file to fit int4-fit or a palette on. Default: the model writes one.")
+    ] = None,
+    time_budget: Annotated[float | None, Option(help="About this many seconds for that fitting. Default: 600.")] = None,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle of per-layer graphs, and calibrate it."""
     with needing_extra("export"):
@@ -54,6 +62,8 @@ def export_bundle(
             force=force,
             progress=progress,
             threads=threads,
+            fit_text=fit_text and read_text(fit_text, str(fit_text), _MOST_FIT_CHARACTERS),
+            time_budget=time_budget,
         )
     print(f"Exported {model} to {out}", file=sys.stderr)
     if not no_calibrate:

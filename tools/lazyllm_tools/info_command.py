@@ -8,7 +8,7 @@ from typer import Option
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
-from lazyllm_runtime.bundle.manifest import Manifest
+from lazyllm_runtime.bundle.manifest import PALETTE_BITS, Manifest
 from lazyllm_runtime.cache.kv_pool import MEGABYTE
 from lazyllm_runtime.cache.prefix_cache import bytes_a_token
 from lazyllm_runtime.pruning.policy_names import UNCALIBRATED
@@ -65,6 +65,8 @@ def describe_bundle(
 def _facts(manifest: Manifest) -> dict[str, Any]:
     loaded = ".engine" if manifest.engines else ".safetensors"
     weights = sum(file.size for role, file in manifest.files.items() if role.endswith(loaded))
+    if manifest.precision in PALETTE_BITS and not manifest.engines:  # They expand to a byte a weight.
+        weights = weights * 8 // PALETTE_BITS[manifest.precision]
     a_token = bytes_a_token(manifest, manifest.shape.layers)
     return {
         "source": manifest.source,

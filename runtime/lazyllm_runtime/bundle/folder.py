@@ -2,12 +2,24 @@
 
 import os
 import zlib
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from lazyllm_runtime.bundle.manifest import FORMAT_VERSION, MANIFEST_NAME, Manifest, StoredFile, manifest_from_json
+from safetensors import SafetensorError
+
+from lazyllm_runtime.bundle.manifest import (
+    FORMAT_VERSION,
+    MANIFEST_NAME,
+    PALETTE_BITS,
+    Manifest,
+    StoredFile,
+    manifest_from_json,
+)
+from lazyllm_runtime.bundle.palettes import expand, expanded_name
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.text.files import read_json
 
@@ -55,6 +67,41 @@ class Bundle:
         """It holds all weight files, links followed. ONNX Runtime follows none, and the Hub's cache is all links."""
         roles = [role for role in self.manifest.files if role.endswith(".safetensors")]
         return Path(os.path.commonpath([self.path(role).resolve().parent for role in roles] or [self.folder]))
+
+    @property
+    def has_palettes(self) -> bool:
+        return self.manifest.precision in PALETTE_BITS
+
+    def weights_location(self, role: str) -> str:
+        """Within the folder that `readable_weights` gives."""
+        return (
+            expanded_name(role)
+            if self.has_palettes
+            else str(self.path(role).resolve().relative_to(self.weights_folder))
+        )
+
+    @contextmanager
+    def readable_weights(self, locations: Collection[str]) -> Iterator[Path]:
+        """A folder that has these files as the graphs read them. Palettes are expanded into a temporary one."""
+        if not self.has_palettes:
+            yield self.weights_folder
+            return
+        with TemporaryDirectory(prefix="lazyllm-") as folder:
+            for role in self.manifest.files:
+                if role.endswith(".safetensors") and expanded_name(role) in locations:
+                    self._expand(role, Path(folder, expanded_name(role)))
+            yield Path(folder)
+
+    def _expand(self, role: str, destination: Path) -> None:
+        path = self.path(role)
+        try:
+            expand(path.read_bytes(), destination)
+        except (SafetensorError, ValueError) as error:
+            raise self.damaged(f"in {path.name}, {error}") from None
+        except OSError as error:
+            raise LazyLLMError(
+                f"cannot expand {path} in {destination.parent}: {error.strerror}; set TMPDIR to a disk with room"
+            ) from None
 
     def damaged(self, cause: str) -> LazyLLMError:
         return LazyLLMError(

@@ -20,6 +20,9 @@ TARGETS = ("onnxruntime", "tensorrt", "torch")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 W8A8 = "w8a8"
 QUANTISED_BITS = {W8A8: 8, "int8": 8, "int4": 4}
+PALETTE_BITS = {"palette4": 4, "palette3": 3}
+FITTED = {"int4-fit": "int4", **dict.fromkeys(PALETTE_BITS, W8A8)}
+"""The precisions that are fitted to text, each with the one that it runs as."""
 GENERATION_DEFAULTS = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -78,6 +81,8 @@ class Quantisation:
     """The matrices that stay in floating point. Without `activation_bits`, layer 0 stands for all."""
     activation_bits: int = field(default_factory=lambda: 0)
     """8 for W8A8, and 0 if the weights are in blocks."""
+    fitted: str = field(default_factory=str)
+    """Empty, or a name in FITTED. The fields above describe what it runs as."""
 
     @property
     def name(self) -> str:
@@ -123,6 +128,10 @@ class Manifest:
 
     @property
     def precision(self) -> str:
+        return (self.quantisation and self.quantisation.fitted) or self.runs_as
+
+    @property
+    def runs_as(self) -> str:
         return self.quantisation.name if self.quantisation else self.dtype
 
     def to_json(self) -> str:
@@ -199,8 +208,10 @@ def _check_values(manifest: Manifest) -> None:
     for name, value in manifest.generation_defaults.items():
         if not is_generation_default(name, value):
             raise ValueError(f"generation_defaults has {reprlib.repr(value)} for {name}")
-    if manifest.quantisation and manifest.precision not in QUANTISED_BITS:
-        raise ValueError(f"bits is {manifest.quantisation.bits}, as in {manifest.precision}")
+    if manifest.quantisation and manifest.runs_as not in QUANTISED_BITS:
+        raise ValueError(f"bits is {manifest.quantisation.bits}, as in {manifest.runs_as}")
+    if FITTED.get(manifest.precision, manifest.precision) != manifest.runs_as:
+        raise ValueError(f"fitted is {reprlib.repr(manifest.precision)}, for weights in {manifest.runs_as}")
     # The package is imported by this name.
     if manifest.engines and (manifest.engines.package not in TENSORRT_PACKAGES or manifest.engines.chunk_rows < 1):
         raise ValueError(f"engines is {manifest.engines}")

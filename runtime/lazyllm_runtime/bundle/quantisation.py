@@ -22,9 +22,20 @@ def part_shapes(shape: tuple[int, ...], bits: int, symmetric: bool) -> dict[str,
 
 def quantise(weight: Tensor, bits: int, symmetric: bool) -> dict[str, Tensor]:
     """[rows, a multiple of BLOCK] -> its parts. The scales have the weight's dtype."""
-    fits = [_fit(blocks.float(), bits, symmetric) for blocks in weight.reshape(-1, BLOCK).split(_BLOCKS_AT_ONCE)]
-    levels, scales, zero_points = (torch.cat(part).reshape(len(weight), -1) for part in zip(*fits, strict=True))
-    parts = {CODES: _pack(levels, bits).unflatten(1, (scales.shape[1], -1)), SCALES: scales.to(weight.dtype)}
+    scales, zero_points, levels = _fit_blocks(weight, bits, symmetric, None)
+    return parts_of(levels, scales.to(weight.dtype), zero_points, bits, symmetric)
+
+
+def fit_ranges(weight: Tensor, bits: int, symmetric: bool, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """Each block's scale and zero point, where a column's error counts by its `importance`."""
+    scales, zero_points, _ = _fit_blocks(weight, bits, symmetric, importance)
+    return scales, zero_points
+
+
+def parts_of(levels: Tensor, scales: Tensor, zero_points: Tensor, bits: int, symmetric: bool) -> dict[str, Tensor]:
+    """`levels` is [rows, blocks, BLOCK], counted from the zero point."""
+    codes = (levels if symmetric else levels + zero_points[..., None]).to(torch.int16).flatten(1)
+    parts = {CODES: _pack(codes, bits).unflatten(1, (scales.shape[1], -1)), SCALES: scales}
     return parts if symmetric else {**parts, ZERO_POINTS: _pack(zero_points, bits)}
 
 
@@ -39,10 +50,24 @@ def dequantise(parts: Mapping[str, Tensor]) -> Tensor:
     return (levels * scales[..., None].float()).flatten(1).to(scales.dtype)
 
 
-def _fit(blocks: Tensor, bits: int, symmetric: bool) -> tuple[Tensor, ...]:
-    """[blocks, BLOCK] -> the levels, scales and zero points with the least squared error of those tried."""
+def _fit_blocks(weight: Tensor, bits: int, symmetric: bool, importance: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    by_block = None if importance is None else importance.view(-1, BLOCK)
+    blocks = weight.reshape(len(weight), -1, BLOCK)
+    fits = [
+        _fit(rows.float(), bits, symmetric, by_block) for rows in blocks.split(-(-_BLOCKS_AT_ONCE // blocks.shape[1]))
+    ]
+    scales, zero_points, levels = (torch.cat(part) for part in zip(*fits, strict=True))
+    return scales[..., 0], zero_points[..., 0], levels
+
+
+def _fit(blocks: Tensor, bits: int, symmetric: bool, importance: Tensor | None) -> tuple[Tensor, ...]:
+    """[rows, blocks, BLOCK] -> the scales, zero points and levels with the least squared error of those tried."""
+
+    def total(terms: Tensor) -> Tensor:
+        return (terms if importance is None else terms * importance).sum(2, keepdim=True)
+
     top, half = 2**bits - 1, 2 ** (bits - 1)
-    low, high = blocks.amin(1, keepdim=True).clamp(max=0), blocks.amax(1, keepdim=True).clamp(min=0)
+    low, high = blocks.amin(2, keepdim=True).clamp(max=0), blocks.amax(2, keepdim=True).clamp(min=0)
     step = torch.maximum(high / (half - 1), low / -half) if symmetric else (high - low) / top
     step = torch.where(step > 1e-30, step, 1.0)  # TensorRT takes only positive scales, even for a block of zeros.
     best: tuple[Tensor, ...] = ()
@@ -50,12 +75,12 @@ def _fit(blocks: Tensor, bits: int, symmetric: bool) -> tuple[Tensor, ...]:
         scale = step * factor
         zero = torch.full_like(step, half) if symmetric else (top / 2 - (high + low) / 2 / scale).round().clamp(0, top)
         levels = ((blocks / scale).round() + zero).clamp(0, top) - zero
-        energy = levels.square().sum(1, keepdim=True)
-        scale = torch.where(energy > 0, (blocks * levels).sum(1, keepdim=True) / energy, scale)
-        fit = (levels * scale - blocks).square().sum(1, keepdim=True), levels, scale, zero
+        energy = total(levels.square())
+        scale = torch.where(energy > 0, total(blocks * levels) / energy, scale)
+        fit = total((levels * scale - blocks).square()), levels, scale, zero
         best = tuple(torch.where(fit[0] < best[0], *pair) for pair in zip(fit, best, strict=True)) if best else fit
     _, levels, scale, zero = best
-    return (levels if symmetric else levels + zero).to(torch.int16), scale, zero.to(torch.int16)
+    return scale, zero.to(torch.int16), levels.to(torch.int16)
 
 
 def _pack(levels: Tensor, bits: int) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 _KINDS = {"float64": ("F64", 8), "float32": ("F32", 4), "float16": ("F16", 2), "bfloat16": ("BF16", 2)}
 _KINDS |= {"int8": ("I8", 1), "uint8": ("U8", 1)}
+DTYPE_NAMES = {kind: (name, size) for name, (kind, size) in _KINDS.items()}
 _ALIGNMENT = 4096
 
 Layout = tuple[tuple[int, ...], str]

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lazyllm_runtime.bundle.palettes import MOST_WEIGHT
 from lazyllm_runtime.bundle.quantisation import CODES, SCALES
 
 SMOOTHING = "smoothing"
 """What each input channel is multiplied by: [1, inputs], or [inputs, 1] if the checkpoint's matrix is transposed."""
-MOST_ACTIVATION, MOST_WEIGHT = 127, 64
-"""Without VNNI, x86 adds two products of up to 255 x weight in 16 bits, which a larger weight would saturate."""
+MOST_ACTIVATION = 127
 
 _LARGEST_BLOCK = 64
 _ROWS_AT_ONCE = 1024
@@ -35,7 +35,7 @@ def is_transposed(smoothing: Tensor) -> bool:
 
 def quantise(weight: Tensor, smoothing: Tensor) -> dict[str, Tensor]:
     """[outputs, inputs] -> codes [inputs, outputs] and scales [outputs]"""
-    rotated = _rotate(weight.float() / smoothing.flatten())
+    rotated = rotate(weight.float() / smoothing.flatten())
     steps = _steps(rotated, MOST_WEIGHT)
     return {CODES: (rotated / steps).round().to(torch.int8).T, SCALES: steps[:, 0]}
 
@@ -46,18 +46,18 @@ def dequantise(parts: Mapping[str, Tensor]) -> Tensor:
     weight = torch.empty(codes.shape)
     blocks = (each.split(_ROWS_AT_ONCE) for each in (weight, codes, parts[SCALES]))
     for rows, own_codes, scales in zip(*blocks, strict=True):
-        rows[:] = _rotate(own_codes * scales[:, None]) * smoothing.flatten()
+        rows[:] = rotate(own_codes * scales[:, None]) * smoothing.flatten()
     return weight.T.contiguous() if is_transposed(smoothing) else weight
 
 
 def rounded_input(rows: Tensor, smoothing: Tensor) -> Tensor:
     """With the error that rounding adds, for a matrix from `dequantise`."""
-    rotated = _rotate(rows * smoothing.flatten())
+    rotated = rotate(rows * smoothing.flatten())
     steps = _steps(rotated, MOST_ACTIVATION)
-    return _rotate((rotated / steps).round() * steps) / smoothing.flatten()
+    return rotate((rotated / steps).round() * steps) / smoothing.flatten()
 
 
-def _rotate(rows: Tensor) -> Tensor:
+def rotate(rows: Tensor) -> Tensor:
     matrix = rotation(rows.shape[-1])
     return (rows.reshape(-1, len(matrix)) @ matrix).reshape(rows.shape)
 

@@ -23,12 +23,19 @@ def stored_config(bundle: Bundle) -> PreTrainedConfig:
     return config
 
 
+def stored_tensors(bundle: Bundle, role: str) -> dict[str, Tensor]:
+    """Of one file, with palettes expanded."""
+    location = bundle.weights_location(role)
+    with bundle.readable_weights([location]) as folder:
+        return load_file(folder / location)
+
+
 def stored_weights(bundle: Bundle) -> Iterator[tuple[str, Tensor]]:
     """A quantised one is turned back into floating point."""
     for role in bundle.manifest.files:
         if role.endswith(".safetensors"):
             quantised: dict[str, dict[str, Tensor]] = {}
-            for stored, tensor in load_file(bundle.path(role)).items():
+            for stored, tensor in stored_tensors(bundle, role).items():
                 name, _, part = stored.rpartition(".")
                 if bundle.manifest.quantisation and part in (CODES, SCALES, ZERO_POINTS, w8a8.SMOOTHING):
                     quantised.setdefault(name, {})[part] = tensor

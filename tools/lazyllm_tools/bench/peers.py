@@ -36,7 +36,7 @@ class Peers:
         self._openvino = {f"{OpenVino.name} {folder}": folder for folder in openvino}
         if len(self._openvino) == 1:
             self._openvino = {OpenVino.name: openvino[0]}
-        self._weights = "int8" if manifest.precision == W8A8 else manifest.precision
+        self._weights = "int8" if manifest.runs_as == W8A8 else manifest.runs_as
         for folder in openvino:
             if not (folder / MODEL_FILE).is_file():
                 raise LazyLLMError(f"--openvino names {folder}, which holds no {MODEL_FILE}")

@@ -41,7 +41,7 @@ class JoinedBackend(Backend):
         prepare_cpu(bundle)
         self._bundle, self._threads, manifest = bundle, threads, bundle.manifest
         layers = range(manifest.shape.layers)
-        tuning = Tuning(row_cost=_ROW_COSTS.get(manifest.precision, _FLOAT_ROW_COST))
+        tuning = Tuning(row_cost=_ROW_COSTS.get(manifest.runs_as, _FLOAT_ROW_COST))
         operators = operator_library(manifest.shape.head_size)
         native = operators and NativeAttention.supports(manifest)
         self._attention = NativeAttention(manifest) if native else PaddedAttention(manifest, tuning.mask_size)

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
@@ -19,7 +20,7 @@ _REPACKING = "FusedMatMul", "MatMul", "Gemm", "MatMulNBits", "MatMulIntegerToFlo
 _REPACKED_TYPES = TensorProto.FLOAT, TensorProto.UINT8, TensorProto.INT8
 
 
-def unpacked_weights(bundle: Bundle, graph: GraphProto) -> dict[str, OrtValue]:
+def unpacked_weights(folder: Path, graph: GraphProto) -> dict[str, OrtValue]:
     """Read into memory. The others are matrices, which ONNX Runtime repacks into memory of its own."""
     other_uses = Counter(
         name
@@ -32,7 +33,7 @@ def unpacked_weights(bundle: Bundle, graph: GraphProto) -> dict[str, OrtValue]:
         if tensor.external_data and (other_uses[tensor.name] or tensor.data_type not in _REPACKED_TYPES):
             (location,) = (entry.value for entry in tensor.external_data if entry.key == "location")
             span = external_span(tensor)
-            content = np.fromfile(bundle.weights_folder / location, np.uint8, len(span), offset=span.start)
+            content = np.fromfile(folder / location, np.uint8, len(span), offset=span.start)
             if tensor.data_type == TensorProto.INT4:  # No array has that layout.
                 tensor.CopyFrom(
                     helper.make_tensor(tensor.name, tensor.data_type, tensor.dims, content.tobytes(), raw=True)
@@ -51,7 +52,9 @@ class EmbeddingTable:
         self._bundle, self._role, self._name = bundle, weights_role("embedding"), table.name
         self._start, self._width = external_span(table).start, table.dims[1]
         self._dtype = helper.tensor_dtype_to_np_dtype(table.data_type)
-        self._file = bundle.path(self._role).open("rb", buffering=0)
+        location = bundle.weights_location(self._role)
+        with bundle.readable_weights([location]) as folder:
+            self._file = (folder / location).open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         graph.input.append(helper.make_tensor_value_info(table.name, table.data_type, [None, self._width]))
         for values in graph.initializer, graph.value_info:
@@ -77,7 +80,8 @@ class EmbeddingTable:
             for row, token in zip(rows, distinct.tolist(), strict=True):
                 # Not seek and read: a forked process shares the file's position.
                 os.preadv(self._file.fileno(), [row.data], self._start + token * row.nbytes)
-            self._bundle.require_unchanged(self._role, self._file.fileno())
+            if not self._bundle.has_palettes:  # Their expansion is ours alone.
+                self._bundle.require_unchanged(self._role, self._file.fileno())
             embed(token_ids=places, **arrays, **{self._name: rows})
 
         return with_rows

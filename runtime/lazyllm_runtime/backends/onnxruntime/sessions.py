@@ -94,11 +94,10 @@ def read_graph(bundle: Bundle, name: str) -> onnx.ModelProto:
         raise bundle.damaged(f"{path.name} is not an ONNX graph") from None
     if allow_any_capacity(model.graph) - {context := bundle.manifest.shape.max_context}:
         raise bundle.damaged(f"{path.name} was not exported for a max_context of {context}")
-    entries = [entry for tensor in model.graph.initializer for entry in tensor.external_data if entry.key == "location"]
-    if entries:
-        location = bundle.path(weights_role(name)).resolve().relative_to(bundle.weights_folder)
-        for entry in entries:
-            entry.value = str(location)
+    entries = _locations(model)
+    location = bundle.weights_location(weights_role(name)) if entries else ""
+    for entry in entries:
+        entry.value = location
     return model
 
 
@@ -116,15 +115,22 @@ def open_model(
         options.register_custom_ops_library(str(operators))
     if trace_prefix:
         options.enable_profiling, options.profile_file_prefix = True, str(trace_prefix)
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(bundle.weights_folder))
-    try:
-        if provider == CPU_PROVIDER:
-            weights = unpacked_weights(bundle, model.graph)  # The session copies them.
-            options.add_external_initializers(list(weights), list(weights.values()))
-        return ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=False)
-    except Exception as error:  # ONNX Runtime's errors share no narrower base.
-        _raise_if_out_of_memory(error)
-        raise LazyLLMError(f"ONNX Runtime {ort.__version__} cannot load {name} of {bundle.folder}: {error}") from error
+    with bundle.readable_weights({entry.value for entry in _locations(model)}) as folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        try:
+            if provider == CPU_PROVIDER:
+                weights = unpacked_weights(folder, model.graph)  # The session copies them.
+                options.add_external_initializers(list(weights), list(weights.values()))
+            return ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            _raise_if_out_of_memory(error)
+            raise LazyLLMError(
+                f"ONNX Runtime {ort.__version__} cannot load {name} of {bundle.folder}: {error}"
+            ) from error
+
+
+def _locations(model: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
+    return [entry for tensor in model.graph.initializer for entry in tensor.external_data if entry.key == "location"]
 
 
 def session_options(threads: int | None) -> ort.SessionOptions:
