@@ -25,7 +25,10 @@ def step(method: Callable, bits: int, iterations: int, share: int) -> tuple[floa
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        soft = [method(each.requires_grad_(), table, 20, iterations)[0] for each, table in zip(matrices, tables, strict=True)]
+        soft = [
+            method(each.requires_grad_(), table, 20, iterations)[0]
+            for each, table in zip(matrices, tables, strict=True)
+        ]
     sum(each.sum() for each in soft).backward()
     return sum(saved.values()) / MEGABYTE, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 

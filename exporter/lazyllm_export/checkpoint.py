@@ -17,6 +17,8 @@ from lazyllm_export.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, Adapter
 from lazyllm_export.shards import StoredTensor, stored_tensors
 from lazyllm_export.source import Source
 from lazyllm_export.support import refuse_unsupported_layers, refuse_unsupported_model
+from lazyllm_export.vision.processor import load_processor
+from lazyllm_export.vision.whole_model import decoder_config, renamed_tensors
 from lazyllm_runtime.bundle.manifest import GENERATION_DEFAULTS, is_generation_default
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
 from lazyllm_runtime.text.files import MAX_JSON_CHARACTERS, read_json, read_text
@@ -41,8 +43,17 @@ class Checkpoint:
         self._base = self._base_of(self.adapter) if self.adapter else given
         self.folder = self._base.folder
         """Of the base model."""
-        self.config = self._read_config()
+        self.whole_config = self._read_config()
+        self.has_vision = hasattr(self.whole_config, "vision_config")
+        with self._reading("config.json"):
+            self.config = decoder_config(self.whole_config) if self.has_vision else self.whole_config
+            """The language model's."""
+            refuse_unsupported_layers(self.config)
+        for name in "num_hidden_layers", "max_position_embeddings":
+            require_integer(name, getattr(self.config, name, None), 1, 2**24)
         self.tensors: dict[str, StoredTensor] = {}
+        if self.adapter and self.has_vision:
+            raise LazyLLMError(f"{self.name} is an adapter on a vision model; merge it with PEFT's merge_and_unload()")
         if self.adapter:
             for name in ADAPTER_WEIGHT_FILES:
                 if not given.has(*ADAPTER_WEIGHT_FILES):
@@ -82,6 +93,8 @@ class Checkpoint:
         if self.adapter:
             with self._reading("the adapter"):
                 self.tensors = self.adapter.applied_to(self.tensors)
+        if self.has_vision:
+            self.tensors = renamed_tensors(self.whole_config, self.config, self.tensors)
 
     def warn_of_unused(self, used: Collection[str]) -> None:
         if unused := [name for name in self.tensors if name not in used and not _DERIVED_TENSORS.search(name)]:
@@ -114,6 +127,8 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         """As transformers sets it up, which can differ from the stored tokenizer.json. None if there is none."""
+        if self.has_vision:
+            return self.processor.tokenizer
         source = next((each for each in (self._given, self._base) if each.has(*_TOKENIZER_FILES)), None)
         if source is None:
             return None
@@ -124,6 +139,12 @@ class Checkpoint:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise LazyLLMError(f"{type(tokenizer).__name__} is not supported: it has no tokenizer.json form")
         return tokenizer
+
+    @cached_property
+    def processor(self) -> Any:
+        """Of a vision model. Its tokenizer has its chat template."""
+        with self._reading("the processor"):
+            return load_processor(self.folder, self.whole_config)
 
     def end_token_ids(self) -> list[int]:
         stated = self._generation_config.get("eos_token_id")
@@ -185,10 +206,7 @@ class Checkpoint:
         settings = read_json(self.folder / "config.json", f"config.json of {self.name}")
         with self._reading("config.json"):
             refuse_unsupported_model(settings)
-            config = AutoConfig.for_model(**settings)
-            refuse_unsupported_layers(config)
-        for name in "num_hidden_layers", "max_position_embeddings":
-            require_integer(name, getattr(config, name, None), 1, 2**24)
+            config: PreTrainedConfig = AutoConfig.for_model(**settings)
         return config
 
     @contextmanager

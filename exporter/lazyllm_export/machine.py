@@ -55,7 +55,16 @@ class Needs:
     to_run: int
 
     @classmethod
-    def of(cls, model: torch.nn.Module, shape: ModelShape, target: str, dtype: str, quantize: str | None) -> "Needs":
+    def of(
+        cls,
+        model: torch.nn.Module,
+        shape: ModelShape,
+        target: str,
+        dtype: str,
+        quantize: str | None,
+        of_encoder: int = 0,
+    ) -> "Needs":
+        """`of_encoder` is the number of a vision encoder's parameters."""
         width = DTYPES[dtype].itemsize
         count, table = sum(each.numel() for each in model.parameters()), shape.vocab_size * shape.hidden_size
         weights = count * width
@@ -63,13 +72,14 @@ class Needs:
             weights = table * width + math.ceil(
                 (count - table) * (QUANTISED_BITS[FITTED.get(quantize, quantize)] / 8 + width / 32)
             )
+        weights += of_encoder * (1 if quantize else width)
         kv_cache = 2 * shape.layers * shape.kv_heads * shape.head_size * width
         # An engine's cache always takes the whole context.
         tokens = shape.max_context if target == "tensorrt" else min(_LEAST_TOKENS, shape.max_context)
         return cls(
             bundle=weights * (2 if target == "tensorrt" else 1),
-            to_export=4 * _EXPORT_LAYERS * max(table, (count - table) // shape.layers),
-            to_run=(count * width if target == "torch" else weights) + kv_cache * tokens,
+            to_export=4 * _EXPORT_LAYERS * max(table, (count - table) // shape.layers, of_encoder),
+            to_run=((count + of_encoder) * width if target == "torch" else weights) + kv_cache * tokens,
         )
 
 

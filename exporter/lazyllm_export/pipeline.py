@@ -2,12 +2,15 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 import torch
+from transformers import PreTrainedConfig
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.engines import build_engines, plan_build
@@ -19,11 +22,14 @@ from lazyllm_export.staging import Staging, check_destination, staged
 from lazyllm_export.support import context_length
 from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
-from lazyllm_export.weights import copy_weights
+from lazyllm_export.vision.encoder import Encoder
+from lazyllm_export.weights import Weight, copy_weights
 from lazyllm_runtime.backends.choice import MAX_THREADS
 from lazyllm_runtime.backends.onnxruntime.nodes import queries_graph
+from lazyllm_runtime.backends.torch.encoder import WHOLE_CONFIG
 from lazyllm_runtime.bundle.manifest import (
     DTYPES,
+    ENCODER,
     FITTED,
     FORMAT_VERSION,
     HEAD_ROWS,
@@ -31,6 +37,7 @@ from lazyllm_runtime.bundle.manifest import (
     QUANTISED_BITS,
     TARGETS,
     Manifest,
+    Quantisation,
     graph_names,
     layer_name,
     queries_name,
@@ -129,20 +136,30 @@ class _Export:
         self._target, self._graphs = target, graphs
         self._precision = Precision(checkpoint, graphs, target, dtype, quantize, fit)
         self._build = plan_build(graphs.shape.max_context) if target == "tensorrt" else None
-        self._engine_names = graph_names(graphs.attention) if self._build else []
+        self._encoder = Encoder(checkpoint, target, dtype) if checkpoint.has_vision else None
+        names = [*graph_names(graphs.attention), *[ENCODER] * checkpoint.has_vision]
+        self._engine_names = names if self._build else []
         self._steps_done = 0
-        self._steps = 2 * graphs.shape.layers + self._precision.steps + len(self._engine_names) + 2
+        self._steps = (
+            2 * graphs.shape.layers + self._precision.steps + len(self._engine_names) + 2 + checkpoint.has_vision
+        )
         self._expanded: list[Path] = []
 
     def require_room(self, out: Path, was_chosen: bool) -> None:
         model, checkpoint = self._graphs.skeleton.model, self._checkpoint
-        needs = Needs.of(model, self._graphs.shape, self._target, self._dtype, self._quantize)
+        of_encoder = sum(map(math.prod, self._encoder.shapes.values())) if self._encoder else 0
+        needs = Needs.of(model, self._graphs.shape, self._target, self._dtype, self._quantize, of_encoder)
         require_memory(needs, self._target, was_chosen)
-        require_disk({out: needs.bundle, checkpoint.folder: checkpoint.bytes_to_download(model.num_parameters())})
+        download = checkpoint.bytes_to_download(model.num_parameters() + of_encoder)
+        require_disk({out: needs.bundle, checkpoint.folder: download})
 
     def open_weights(self) -> None:
         self._checkpoint.open_weights()
-        self._checkpoint.warn_of_unused(self._precision.find_weights())
+        used = self._precision.find_weights()
+        if self._encoder:
+            self._encoder.require_weights()
+            used |= self._encoder.shapes.keys()
+        self._checkpoint.warn_of_unused(used)
 
     def write(self, staging: Staging) -> Manifest:
         graphs, shape = self._graphs, self._graphs.shape
@@ -151,15 +168,17 @@ class _Export:
         for name, graph in graphs.selection_graphs().items():
             ir.save(graph, staging.path(f"{name}.onnx"))
         quantisation = self._precision.prepare(self._report)
+        if self._encoder:
+            quantisation = self._write_encoder(staging, self._encoder, quantisation)
         self._report("Embedding and head")
         own_names = {name: name for graph in (graphs.embedding, graphs.head) for name in graph.parameters}
         outer = {"embedding": graphs.embedding, "head": self._precision.graph(graphs.head, own_names)}
-        self._write_graphs(staging, outer, own_names)
+        self._write_graphs(staging, outer, self._weights(own_names))
         for index in range(shape.layers):
             self._report(f"Layer {index}")
             layer, own_names = graphs.layer(index)
             layer = self._precision.graph(layer, own_names)
-            self._write_graphs(staging, {layer_name(index): layer}, own_names)
+            self._write_graphs(staging, {layer_name(index): layer}, self._weights(own_names))
             if self._build:  # ONNX Runtime's back ends cut it from the layer themselves.
                 queries = queries_graph(ir.to_proto(layer.model))
                 staging.path(f"{queries_name(index)}.onnx").write_bytes(queries.SerializeToString())
@@ -189,14 +208,31 @@ class _Export:
             head_rows=HEAD_ROWS,
             release=__version__,
             generation_defaults=self._checkpoint.generation_defaults(),
+            vision=self._encoder.vision if self._encoder else None,
         )
 
-    def _write_graphs(self, staging: Staging, graphs: Mapping[str, Traced], own_names: Mapping[str, str]) -> None:
-        """They share a weight file. `own_names` gives the parameter that takes the place of each traced one."""
-        weights, stored_as = {}, {}
-        for traced_name, name in own_names.items():
-            stored_as[traced_name], weight = self._precision.weight(name)
-            weights[stored_as[traced_name]] = weight
+    def _write_encoder(
+        self, staging: Staging, encoder: Encoder, quantisation: Quantisation | None
+    ) -> Quantisation | None:
+        """It only ever has many rows, so whatever the decoder is quantised to, W8A8 suits it best."""
+        self._report("Vision encoder")
+        if quantisation:
+            quantisation = replace(quantisation, kept=[*quantisation.kept, *encoder.smooth()])
+        _write_config(self._checkpoint.whole_config, staging.path(WHOLE_CONFIG))
+        self._write_graphs(staging, {ENCODER: encoder.graph()}, encoder.weights())
+        encoder.check(staging.path(f"{ENCODER}.onnx"))
+        return quantisation
+
+    def _weights(self, own_names: Mapping[str, str]) -> dict[str, tuple[str, Weight]]:
+        """`own_names` gives the parameter that takes the place of each traced one."""
+        return {traced_name: self._precision.weight(name) for traced_name, name in own_names.items()}
+
+    def _write_graphs(
+        self, staging: Staging, graphs: Mapping[str, Traced], by_traced_name: Mapping[str, tuple[str, Weight]]
+    ) -> None:
+        """They share a weight file. Each weight comes with the name to store it under."""
+        weights = dict(by_traced_name.values())
+        stored_as = {traced_name: name for traced_name, (name, _) in by_traced_name.items()}
         path = staging.path(role := weights_role(next(iter(graphs))))
         places = copy_weights(self._checkpoint, weights, getattr(torch, self._dtype), path)
         if self._quantize in PALETTE_BITS:  # As the runtime will, so that what is checked is what runs.
@@ -221,11 +257,15 @@ class _Export:
         self._steps_done += 1
 
 
+def _write_config(config: PreTrainedConfig, path: Path) -> None:
+    """On one line, so that its checksum survives a change of line ends."""
+    path.write_text(json.dumps(json.loads(config.to_json_string())), encoding="utf-8")
+
+
 def _write_text_files(checkpoint: Checkpoint, staging: Staging) -> dict[str, str]:
     """Returns the special tokens by name."""
     config = checkpoint.config
-    # On one line, so that its checksum survives a change of line ends.
-    staging.path("config.json").write_text(json.dumps(json.loads(config.to_json_string())), encoding="utf-8")
+    _write_config(config, staging.path("config.json"))
     tokenizer = checkpoint.tokenizer()
     if tokenizer is None:
         logger.warning("%s has no tokenizer, so the bundle takes and gives token ids only", checkpoint.name)

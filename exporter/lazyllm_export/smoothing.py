@@ -44,15 +44,21 @@ class Smoothing:
         model = streamed_model(checkpoint.config, weight)
         for index, layer in enumerate(find_layers(model)[1]):
             layer.register_forward_pre_hook(lambda *_, index=index: report(f"Smoothing layer {index}"))
-        for group in groups:
-            module = model.get_submodule(group[0].name.rpartition(".")[0])
-            module.register_forward_pre_hook(partial(self._fit_group, model, group))
+        self.watch(model, groups, model.get_parameter)
         model(_token_ids(checkpoint, shape)[None], use_cache=False)
 
-    def _fit_group(self, model: Any, group: Sequence[Matrix], _: Any, arguments: tuple[Tensor, ...]) -> None:
+    def watch(self, model: Any, groups: Sequence[Sequence[Matrix]], weight: Callable[[str], Tensor]) -> None:
+        """Fit each group when the model reaches it."""
+        for group in groups:
+            module = model.get_submodule(group[0].name.rpartition(".")[0])
+            module.register_forward_pre_hook(partial(self._fit_group, weight, group))
+
+    def _fit_group(
+        self, matrix: Callable[[str], Tensor], group: Sequence[Matrix], _: Any, arguments: tuple[Tensor, ...]
+    ) -> None:
         rows = arguments[0].flatten(0, -2)
         rows = rows[len(rows) > 1 :]  # The first token's states can be a thousand times the size of the rest.
-        weights = {each: model.get_parameter(each.name) for each in group}
+        weights = {each: matrix(each.name) for each in group}
         weights = {each: weight.T if each.transposed else weight for each, weight in weights.items()}
         while weights:
             weight_peaks = torch.stack([_peaks(weight, _LEAST_WEIGHT_PEAK) for weight in weights.values()]).amax(0)

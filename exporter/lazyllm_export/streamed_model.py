@@ -16,11 +16,11 @@ def streamed_model(config: PreTrainedConfig, weight: Callable[[str], Tensor]) ->
     layers_name, layers = find_layers(model)
     for name, module in model.named_modules():
         if module in layers or not name.startswith(f"{layers_name}."):
-            _load_while_running(module, name, weight, recurse=module in layers)
+            load_while_running(module, name, weight, recurse=module in layers)
     return model
 
 
-def _load_while_running(module: nn.Module, prefix: str, weight: Callable[[str], Tensor], recurse: bool) -> None:
+def load_while_running(module: nn.Module, prefix: str, weight: Callable[[str], Tensor], recurse: bool) -> None:
     empty = dict(module.named_parameters(recurse=recurse, remove_duplicate=False))
 
     def load(*_: Any) -> None:

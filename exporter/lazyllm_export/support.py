@@ -5,7 +5,12 @@ import re
 from typing import Any
 
 from transformers import PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from lazyllm_runtime.errors import LazyLLMError, require_integer
 
@@ -14,13 +19,15 @@ logger = logging.getLogger("lazyllm_export")
 _FEATURES = {
     r"(num_(local_)?|n_routed_|moe_num_)experts": "a mixture of experts",
     r"mamba_.*|ssm_.*|state_size": "state-space layers",
-    r"(text|vision|audio)_config": "several models in one, such as a text and a vision model",
+    r"(text|audio)_config": "several models in one, such as a text and an audio model",
     r"is_encoder_decoder|add_cross_attention|encoder_layers": "an encoder",
     r"(use_)?alibi": "ALiBi position biases",
     r"num_kv_shared_layers": "layers that share keys and values",
 }
 """By the settings that switch them on."""
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_IMAGE_PROCESSORS = "Idefics3Processor", "SmolVLMProcessor", "LlavaProcessor"
+"""The models that use these put visual tokens among the text's, with the same positions and causal attention."""
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 
 
@@ -29,6 +36,8 @@ def refuse_unsupported_model(settings: dict[str, Any]) -> None:
     kind = settings.get("model_type")
     if settings.get("quantization_config"):
         raise LazyLLMError("checkpoints with a quantization_config are not supported; use the floating-point original")
+    if settings.get("vision_config"):
+        return _refuse_unsupported_vision(str(kind), settings)
     own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(kind))
     _refuse_own_code(settings.get("auto_map") or {}, own_class)
     if own_class is None or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
@@ -67,6 +76,16 @@ def context_length(config: PreTrainedConfig, asked: int | None) -> int:
     if require_integer("max_context", asked, 1) > limit:
         raise LazyLLMError(f"max_context is {asked}, but {reason}")
     return int(asked)
+
+
+def _refuse_unsupported_vision(kind: str, settings: dict[str, Any]) -> None:
+    known = sorted(name for name, processor in PROCESSOR_MAPPING_NAMES.items() if processor in _IMAGE_PROCESSORS)
+    _refuse_own_code(settings.get("auto_map") or {}, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind))
+    if kind not in known:
+        raise LazyLLMError(
+            f"the model type {kind!r} has a vision_config, and its way of taking images is not supported; "
+            f"those of {', '.join(known)} are"
+        )
 
 
 def _stretched(rope: dict[str, Any], trained: int) -> int:

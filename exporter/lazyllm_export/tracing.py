@@ -29,7 +29,7 @@ class Traced:
 
 def trace_embedding(skeleton: Skeleton) -> Traced:
     token_ids, positions = (torch.zeros(3, dtype=torch.int64), "count"), (torch.arange(3.0), "count")
-    traced = _trace(skeleton, skeleton.embed, {}, "hidden", token_ids=token_ids, positions=positions)
+    traced = _trace_decoder(skeleton, skeleton.embed, {}, "hidden", token_ids=token_ids, positions=positions)
     if not traced.model.graph.inputs[1].uses():  # Only learned positions are added here.
         traced.model.graph.inputs.pop()
     return traced
@@ -38,9 +38,9 @@ def trace_embedding(skeleton: Skeleton) -> Traced:
 def trace_layer(skeleton: Skeleton, index: int) -> Traced:
     def run_layer(states: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         call = skeleton.layer_calls(torch.zeros_like(rows), positions, index + 1)[index]
-        return skeleton.run_layer(index, states.index_select(0, rows), call, _attention_marker)
+        return skeleton.run_layer(index, states.index_select(0, rows), call, attention_marker)
 
-    return _trace(
+    return _trace_decoder(
         skeleton,
         run_layer,
         skeleton.parameters(index),
@@ -56,14 +56,14 @@ def trace_head(skeleton: Skeleton) -> Traced:
         return skeleton.logits(states.index_select(0, rows))
 
     states = _example_states(skeleton), "tokens"
-    return _trace(skeleton, logits, {}, "logits", states=states, rows=(torch.arange(2), "predictions"))
+    return _trace_decoder(skeleton, logits, {}, "logits", states=states, rows=(torch.arange(2), "predictions"))
 
 
 def _example_states(skeleton: Skeleton) -> Tensor:
     return torch.zeros(5, skeleton.model.config.hidden_size, dtype=skeleton.model.dtype)
 
 
-def _attention_marker(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
+def attention_marker(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
     """One node, which each target lowers in its own way."""
     _, heads, rows, head_size = query.shape
     context: Tensor = torch.onnx.ops.symbolic(
@@ -77,26 +77,33 @@ def _attention_marker(query: Tensor, key: Tensor, value: Tensor, scale: float, s
     return torch.unflatten(context, 2, (heads, head_size))
 
 
-def _trace(
+def _trace_decoder(
     skeleton: Skeleton,
     function: Callable[..., Tensor],
     layer_parameters: dict[str, nn.Parameter],
     output: str,
     **inputs: tuple[Tensor, str],
 ) -> Traced:
-    """`inputs` gives each input's example, and the name of its first dimension, which is dynamic."""
+    return trace(skeleton.model, function, skeleton.parameters(None) | layer_parameters, output, **inputs)
+
+
+def trace(
+    model: nn.Module,
+    function: Callable[..., Tensor],
+    parameters: dict[str, nn.Parameter],
+    output: str,
+    **inputs: tuple[Tensor, str],
+) -> Traced:
+    """`inputs` gives each input's example, and the name of its first dimension, if that is dynamic."""
     # As inputs, weights cannot be folded into the graph. These examples are never touched, so they take no memory.
-    weights = {
-        name: torch.empty(parameter.shape, dtype=parameter.dtype)
-        for name, parameter in (skeleton.parameters(None) | layer_parameters).items()
-    }
-    dimensions = {name: torch.export.Dim(name) for _, name in inputs.values()}
+    weights = {name: torch.empty(parameter.shape, dtype=parameter.dtype) for name, parameter in parameters.items()}
+    dimensions = {name: torch.export.Dim(name) for _, name in inputs.values() if name}
     with _quiet():
         program = torch.export.export(
-            _WeightsAsInputs(skeleton.model, function, list(weights)),
+            _WeightsAsInputs(model, function, list(weights)),
             ([example for example, _ in inputs.values()], list(weights.values())),
             dynamic_shapes=(
-                [{0: dimensions[name]} for _, name in inputs.values()],
+                [{0: dimensions[name]} if name else None for _, name in inputs.values()],
                 [None] * len(weights),
             ),
             strict=False,
@@ -107,7 +114,7 @@ def _trace(
     assert exported is not None
     graph = exported.model.graph
     for value, (_, dimension) in zip(graph.inputs, inputs.values(), strict=False):
-        if value.shape:
+        if value.shape and dimension:
             value.shape = ir.Shape([dimension, *value.shape[1:]])
     weight_values = dict(zip(weights, list(graph.inputs)[len(inputs) :], strict=True))
     for value in weight_values.values():

@@ -40,8 +40,7 @@ class Verification:
     ) -> None:
         """`weight` gives a parameter in float32, rounded as the bundle's is."""
         self._checkpoint, self._staging, self._shape = checkpoint, staging, shape
-        self._dtype = dtype
-        self._tolerance, self._weight, self._report = _TOLERANCES[dtype], weight, report
+        self._dtype, self._weight, self._report = dtype, weight, report
         count = min(_TOKENS, shape.max_context)
         self._token_ids = np.random.default_rng(0).integers(shape.vocab_size, size=count)
         self._positions = np.arange(shape.max_context - count, shape.max_context, dtype=np.float32)
@@ -93,12 +92,18 @@ class Verification:
         return WidenedGraph(self._staging.path(f"{name}.onnx"), load_as_written=self._dtype == "float16")
 
     def _compare(self, stage: str, found: Floats, expected: Floats, before: Floats | float = 0) -> None:
-        # A small change to a large state is itself known only roughly.
-        scale = np.maximum(np.abs(expected - before), np.abs(expected) / 100).max(-1, keepdims=True).clip(1e-20)
-        error = float((np.abs(found - expected) / scale).max()) if found.shape == expected.shape else np.inf
-        if not error <= self._tolerance:
-            raise LazyLLMError(
-                f"{self._checkpoint.name} failed the export's check, so no bundle was written: {stage} differs from "
-                f"the checkpoint's own code by {error:.1e}, above {self._tolerance:g}; the model type "
-                f"{self._checkpoint.config.model_type!r} does something there that is not supported"
-            )
+        require_close(self._checkpoint, self._dtype, stage, found, expected, before)
+
+
+def require_close(
+    checkpoint: Checkpoint, dtype: str, stage: str, found: Floats, expected: Floats, before: Floats | float = 0
+) -> None:
+    # A small change to a large state is itself known only roughly.
+    scale = np.maximum(np.abs(expected - before), np.abs(expected) / 100).max(-1, keepdims=True).clip(1e-20)
+    error = float((np.abs(found - expected) / scale).max()) if found.shape == expected.shape else np.inf
+    if not error <= _TOLERANCES[dtype]:
+        raise LazyLLMError(
+            f"{checkpoint.name} failed the export's check, so no bundle was written: {stage} differs from "
+            f"the checkpoint's own code by {error:.1e}, above {_TOLERANCES[dtype]:g}; the model type "
+            f"{checkpoint.whole_config.model_type!r} does something there that is not supported"
+        )

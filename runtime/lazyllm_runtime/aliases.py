@@ -11,6 +11,7 @@ ALIASES = {
     "llama3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
     "llama3.2-1b": "meta-llama/Llama-3.2-1B-Instruct",
     "llama3.2-3b": "meta-llama/Llama-3.2-3B-Instruct",
+    "llava1.5-7b": "llava-hf/llava-1.5-7b-hf",
     "mistral-7b": "mistralai/Mistral-7B-Instruct-v0.3",
     "phi3-mini": "microsoft/Phi-3-mini-4k-instruct",
     "qwen2.5-0.5b": "Qwen/Qwen2.5-0.5B-Instruct",
@@ -21,4 +22,6 @@ ALIASES = {
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "smollm3-3b": "HuggingFaceTB/SmolLM3-3B",
+    "smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "smolvlm-500m": "HuggingFaceTB/SmolVLM-500M-Instruct",
 }

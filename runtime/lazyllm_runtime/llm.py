@@ -185,7 +185,7 @@ class LLM:
     def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         """The token ids that `generate` would start from."""
         require_known(options, ChatOptions)
-        return self._model.encoder.encode(prompt, chat=options)
+        return list(self._model.encoder.encode(prompt, chat=options))
 
     def answer(
         self,

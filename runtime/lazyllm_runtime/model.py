@@ -9,12 +9,13 @@ from typing import Self, Unpack
 
 import numpy as np
 
+from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.choice import open_backend
 from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.additions import REGISTERS, STREAMS, addition_role, read_addition
 from lazyllm_runtime.bundle.hub import find_bundle
-from lazyllm_runtime.bundle.stream_file import STREAMS_ROLE, read_streams
 from lazyllm_runtime.cache.kv_pool import MEGABYTE, KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.engine.engine import Engine
@@ -23,17 +24,26 @@ from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.request import Logits, Scripted, require_finite
 from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.engine.settings import EngineSettings
-from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors
+from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError, explaining_memory_errors
 from lazyllm_runtime.options import RequestOptions
-from lazyllm_runtime.pruning.plan import make_plan
+from lazyllm_runtime.pruning.plan import REGISTERS_ROUTE, fixed_plan, make_plan
 from lazyllm_runtime.pruning.policy import Policy
-from lazyllm_runtime.pruning.policy_names import DEFAULT, UNCALIBRATED, PolicyLike, resolve_policy, stored_default
+from lazyllm_runtime.pruning.policy_names import (
+    DEFAULT,
+    DENSE,
+    UNCALIBRATED,
+    PolicyLike,
+    resolve_policy,
+    stored_default,
+)
 from lazyllm_runtime.rag.answering import Answerer
 from lazyllm_runtime.request_maker import RequestMaker
 from lazyllm_runtime.results import Completion
 from lazyllm_runtime.routing.router import Router, check_query
 from lazyllm_runtime.text.prompts import Prompt, PromptEncoder
 from lazyllm_runtime.text.vocabulary import Vocabulary
+from lazyllm_runtime.vision.registers import VisualLayout, visual_layers
+from lazyllm_runtime.vision.visual_prompt import tiles_in
 
 logger = logging.getLogger("lazyllm_runtime")
 logger.addHandler(logging.NullHandler())  # Without one, Python prints warnings itself.
@@ -53,9 +63,12 @@ class Model:
         budget = _bytes(settings.documents_cache_mb)
         self.answerer = Answerer(self.engine, self.manifest, self.encoder, budget, settings.documents_cache)
         self.streams: Streams | None = None
-        if STREAMS_ROLE in bundle.manifest.files:
-            with backend.memory.active():
-                self.streams = Streams(**read_streams(bundle)).on(backend.memory)
+        self.registers: Adapters | None = None
+        with backend.memory.active():
+            if addition_role(STREAMS) in bundle.manifest.files:
+                self.streams = Streams(**read_addition(bundle, STREAMS)).on(backend.memory)
+            if addition_role(REGISTERS) in bundle.manifest.files:
+                self.registers = Adapters(**read_addition(bundle, REGISTERS)).on(backend.memory)
         self._told: set[str] = set()
 
     @classmethod
@@ -83,6 +96,9 @@ class Model:
         chosen = self.policy(policy)
         if protected > chosen.protect_first:
             chosen = replace(chosen, protect_first=protected)
+        if tiles_in(token_ids):
+            check_query(query)
+            return self._plan_with_images(token_ids, chosen, decode_steps)
         plan = make_plan(chosen, self.manifest.shape.layers, len(token_ids), decode_steps)
         if check_query(query) and plan.cut_layers and not plan.policy.routing:
             self._warn_once(_QUERY_UNUSED)
@@ -130,6 +146,25 @@ class Model:
 
         self.follow(token_ids, policy, len(reply), forced, query)
         return found
+
+    def _plan_with_images(self, token_ids: Sequence[int], policy: Policy, decode_steps: int) -> PlannedPrompt:
+        """There is no routing, which goes by words."""
+        shape, has_registers = self.manifest.shape, policy.images == REGISTERS
+        visual = VisualLayout(tiles_in(token_ids), len(token_ids), self.registers if has_registers else None)
+        if not has_registers:
+            policy = Policy() if policy.images == DENSE else replace(policy, routing=None)
+            plan = make_plan(policy, shape.layers, len(visual), decode_steps)
+        elif visual.adapted_stop == len(visual):
+            raise LazyLLMError("with registers, some text must follow the last image")
+        elif (room := shape.max_context - len(visual)) < 0:
+            raise PromptTooLongError(
+                f"with its registers the prompt has {len(visual)} tokens, "
+                f"but this bundle's context holds {shape.max_context}"
+            )
+        else:
+            steps = min(decode_steps, room)
+            plan = fixed_plan(~visual.is_visual, visual_layers(shape.layers), shape.layers, steps, REGISTERS_ROUTE)
+        return PlannedPrompt(np.array(token_ids), plan, self.encoder.tokenizer, visual=visual)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._told:

@@ -18,7 +18,7 @@ class Stats:
     reused_tokens: int = 0
     """Prompt tokens that came from the prefix cache or a document cache. That work is not in the two above."""
     route: str = "dense"
-    """What the policy chose for this request: dense, cuts, passages, cached, critiprefill or superposition."""
+    """What the policy chose: dense, cuts, passages, cached, critiprefill, superposition or registers."""
     reused_layers: int = 0
     """How many layers the reused tokens had passed."""
     drafted_tokens: int = 0

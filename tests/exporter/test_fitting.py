@@ -163,7 +163,9 @@ def test_an_interrupted_export_keeps_the_old_bundle_and_resumes(small, bundles, 
 def test_a_head_is_fitted_in_blocks_with_the_same_result(small, bundles, tmp_path, monkeypatch):
     monkeypatch.setattr(layerwise, "_HEAD_ROWS_AT_ONCE", 100)
     export(small, tmp_path / "engines", target="onnxruntime", quantize="int4-fit")
-    heads = [dict(stored_weights(Bundle(each)))["lm_head.weight"] for each in (tmp_path / "engines", bundles / "int4-fit")]
+    heads = [
+        dict(stored_weights(Bundle(each)))["lm_head.weight"] for each in (tmp_path / "engines", bundles / "int4-fit")
+    ]
     assert relative_error(*heads) < 0.02
 
 

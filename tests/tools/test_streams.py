@@ -10,7 +10,7 @@ import torch
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.stream_file import read_streams, streams_bytes
+from lazyllm_runtime.bundle.additions import addition_bytes, read_addition
 from lazyllm_tools.train_command import train_bundle
 from lazyllm_tools.training import streams as training
 from lazyllm_tools.training.stream_model import StreamModel
@@ -123,7 +123,7 @@ def test_training_resumes_learns_and_changes_the_bundle_only_at_its_end(bundle_c
     assert len(steps) - 1 == bundle.manifest.streams["steps"] == 12 * 12
 
     llm, trainer = LLM(bundle_copy), StreamModel(bundle, torch.device("cpu"))
-    learnt, losses = Streams(*map(torch.from_numpy, read_streams(bundle).values())), []
+    learnt, losses = Streams(*map(torch.from_numpy, read_addition(bundle, "streams").values())), []
     text = llm.tokenize("Tide 3") + llm.generate("Tide 3", 24, speculate="streams").token_ids
     for streams in learnt, Streams(learnt.vectors * 0, learnt.down, learnt.up * 0):
         found = logits(trainer, streams, trainer.frozen_states(text), range(7, len(text) - 2), 1)
@@ -132,6 +132,6 @@ def test_training_resumes_learns_and_changes_the_bundle_only_at_its_end(bundle_c
     assert llm.answer(QUESTION, DOCUMENTS, cache=tmp_path / "documents").stats.reused_tokens
 
     other = Bundle(Path(__file__).parents[1] / "fixtures" / "bundle_v2").manifest
-    (bundle_copy / "streams.weights").write_bytes(streams_bytes(vars(RANDOM), other))
+    (bundle_copy / "streams.weights").write_bytes(addition_bytes(vars(RANDOM), other))
     with pytest.raises(LazyLLMError, match=rf"streams\.weights were trained for another model \('{other.source}'"):
         LLM(bundle_copy)

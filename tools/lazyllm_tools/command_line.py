@@ -36,6 +36,10 @@ BackendOption = Annotated[
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. Default: cuda for a GPU's bundle, else cpu.")
 ]
+DetailOption = Annotated[
+    str | None,
+    typer.Option(help="low gives a model that splits pictures one tile of each. Default: the checkpoint's way."),
+]
 ThreadsOption = Annotated[int | None, typer.Option(help="CPU threads. Default: one a core.")]
 TasksOption = Annotated[
     Path | None,

@@ -8,7 +8,7 @@ from typer import Option
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
-from lazyllm_runtime.bundle.manifest import PALETTE_BITS, Manifest
+from lazyllm_runtime.bundle.manifest import PALETTE_BITS, Manifest, Vision
 from lazyllm_runtime.cache.kv_pool import MEGABYTE
 from lazyllm_runtime.cache.prefix_cache import bytes_a_token
 from lazyllm_runtime.pruning.policy_names import UNCALIBRATED
@@ -47,6 +47,7 @@ def describe_bundle(
                 "prompt lookup"
                 + (", and streams" + " if asked for" * (not manifest.streams.get("pays"))) * bool(manifest.streams),
             ],
+            *([["Images", _images(manifest.vision, bool(manifest.registers))]] if manifest.vision else []),
             ["Size", _megabytes(facts["size_bytes"])],
             [
                 "Memory",
@@ -87,8 +88,15 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
         },
         "generation_defaults": manifest.generation_defaults,
         "streams": manifest.streams or None,
+        "vision": manifest.vision and asdict(manifest.vision),
+        "registers": manifest.registers or None,
         "policies": {name: asdict(stored) for name, stored in manifest.policies.items()},
     }
+
+
+def _images(vision: Vision, has_registers: bool) -> str:
+    registers = "with registers" if has_registers else "no registers"
+    return f"{vision.layout} to squares of {vision.tile_size} pixels, each {vision.tile_tokens} tokens; {registers}"
 
 
 def _megabytes(count: int) -> str:

@@ -13,11 +13,13 @@ from lazyllm_runtime.engine.observer import UNOBSERVED
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.text.content_parts import user_message
 from lazyllm_runtime.text.files import read_json, read_text
 from lazyllm_runtime.text.prompts import Prompt, max_prompt_characters
 from lazyllm_tools.command_line import (
     BackendOption,
     BundleOrHubArgument,
+    DetailOption,
     DeviceOption,
     SpecialTokensOption,
     ThreadsOption,
@@ -37,7 +39,7 @@ def run_prompt(
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
     policy: Annotated[
         str | None,
-        Option(help="dense, retrieval, paper, critiprefill, a JSON file or JSON text. Default: the bundle's."),
+        Option(help="dense, retrieval, paper, critiprefill, registers, a JSON file or text. Default: the bundle's."),
     ] = None,
     max_new_tokens: Annotated[int, Option(help="The most tokens to generate.")] = DEFAULT_NEW_TOKENS,
     temperature: Annotated[float | None, Option(help="Sample at this temperature. Default: greedy.")] = None,
@@ -63,12 +65,20 @@ def run_prompt(
     speculate: Annotated[
         str | None, Option(help="off, lookup or streams. The answer is the same. Default: the fastest.")
     ] = None,
+    image: Annotated[
+        list[Path] | None, Option(help="A picture to put before the prompt. May be repeated. Implies --chat.")
+    ] = None,
+    detail: DetailOption = None,
 ) -> None:
     """Generate from a bundle, and print the answer as it comes."""
     if prompt is not None and prompt_file is not None:
         raise LazyLLMError("give --prompt or --prompt-file, not both")
     if messages is not None and (prompt, prompt_file) != (None, None):
         raise LazyLLMError("give --messages or a prompt, not both")
+    if messages is not None and image:
+        raise LazyLLMError("give --image with a prompt, or put the images in --messages")
+    if detail and not image:
+        raise LazyLLMError("--detail goes with --image")
     folder = find_bundle(folder)
     most_characters = max_prompt_characters(Bundle(folder).manifest.shape.max_context)
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -77,7 +87,7 @@ def run_prompt(
         request = [*opening, *_read_messages(messages, most_characters)]
     else:
         text = _read_prompt(prompt_file, most_characters) if prompt is None else prompt
-        request = [*opening, {"role": "user", "content": text}] if chat or opening else text
+        request = [*opening, user_message(text, image or [], detail)] if chat or opening or image else text
     if explain:
         require_replaceable("--explain", explain, PAGE_MARK)
     settings = EngineSettings(backend, device, threads, special_tokens_in_messages=special_tokens_in_messages)

@@ -37,7 +37,9 @@ def serve_bundle(
     model_name: Annotated[str | None, Option(help="What clients call the model. Default: its source.")] = None,
     policy: Annotated[str | None, Option(help="For requests that name none. Default: the bundle's.")] = None,
     max_queue: Annotated[int, Option(min=0, max=10_000, help="Requests that may wait to run. More get a 429.")] = 16,
-    max_body_mb: Annotated[float, Option(min=0.001, max=1024, help="A larger request gets a 413.")] = 4,
+    max_body_mb: Annotated[
+        float | None, Option(min=0.001, max=1024, help="A larger request gets a 413. Default: 4, or 32 with images.")
+    ] = None,
     prefix_cache_mb: Annotated[
         float | None, Option(min=0, help="0 turns reuse off. Default: two full contexts, up to 2048.")
     ] = None,
@@ -73,6 +75,8 @@ def serve_bundle(
         logger.warning(UNCALIBRATED)
     if prefix_cache_mb is None:
         prefix_cache_mb = default_prefix_cache_mb(manifest)
+    if max_body_mb is None:
+        max_body_mb = 32 if manifest.vision else 4
     settings = Settings(
         folder.absolute(),
         model_name or manifest.source,

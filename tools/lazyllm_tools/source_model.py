@@ -4,10 +4,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from lazyllm_export.adapter import ADAPTER_CONFIG
 from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_export.vision.whole_model import as_language_model
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 
@@ -31,6 +32,9 @@ def source_checkpoint(manifest: Manifest, model: str | None) -> Checkpoint:
 def source_model(checkpoint: Checkpoint) -> Any:
     """With eager attention. An adapter is applied by PEFT, unmerged, so that none of our merging is taken on trust."""
     options = {"dtype": checkpoint.stored_dtype(), "attn_implementation": "eager", "trust_remote_code": False}
+    if checkpoint.has_vision:
+        whole = AutoModelForImageTextToText.from_pretrained(checkpoint.folder, **options)
+        return as_language_model(whole, checkpoint.config)
     if not checkpoint.adapter:
         return AutoModelForCausalLM.from_pretrained(checkpoint.folder, **options)
     with needing_extra("tools"):

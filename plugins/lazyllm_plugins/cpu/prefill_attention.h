@@ -82,9 +82,10 @@ class Tile {
   void attend(int64_t first_query) {
     for (int vector = 0; vector < VECTORS; ++vector) read_queries(vector, first_query + vector * LANES);
     const float earliest = positions[0][0], latest = positions[VECTORS - 1][LANES - 1], window = group.call.window;
-    // Later slots hold later rows.
+    // Later slots hold later rows, or in a vision encoder rows at the same position.
     const int64_t last_query = std::min(first_query + TILE, group.queries()) - 1;
-    const int64_t end_slot = group.segment.first_slot + last_query / group.heads() + 1;
+    int64_t end_slot = group.segment.first_slot + last_query / group.heads() + 1;
+    if (*group.key_positions(group.segment.filled() - 1) <= latest) end_slot = group.segment.filled();
     for (int64_t slot = 0; slot < end_slot; slot += BLOCK) {
       const int count = std::min<int64_t>(BLOCK, end_slot - slot);
       const float* key_positions = group.key_positions(slot);

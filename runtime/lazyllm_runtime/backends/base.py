@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States, row_slices
 from lazyllm_runtime.backends.memory import Array, Indices, Memory, round_up
 from lazyllm_runtime.backends.streams import Streams, stream_segments
-from lazyllm_runtime.bundle.manifest import Manifest, importance_names, queries_name
+from lazyllm_runtime.bundle.manifest import ENCODER, Manifest, importance_names, queries_name
 from lazyllm_runtime.cache.kv_cache import ArrayCache, KVCache
 from lazyllm_runtime.cache.slot_index import AttentionMetadata
+from lazyllm_runtime.vision.tiling import Pixels, normalised
 
 Graph = Callable[..., None]
 """Takes its inputs and outputs by the names in docs/formats.md, and writes the outputs in place."""
@@ -63,7 +65,7 @@ class Backend(ABC):
         self.head_rows = min(manifest.head_rows, chunk)
         importance = importance_names(manifest.attention)
         self._importance_names = [importance[kind] for kind in manifest.attention]
-        names = "embedding", "top_k", "merge", *importance.values()
+        names = "embedding", "top_k", "merge", *importance.values(), *[ENCODER] * bool(manifest.vision)
         with memory.active():
             self._graphs = {name: self._open(name) for name in names}
             # Working buffers. Nothing in them outlasts a call, but CUDA graphs need addresses that do not change.
@@ -144,6 +146,28 @@ class Backend(ABC):
         predicting = hidden[first - tokens :]
         self._states[: len(predicting)] = predicting
         return self._logits_of(len(predicting), self._head_of_finished)
+
+    def run_adapted(self, layers: range, segment: Segment, adapters: Adapters, rows: Indices) -> Array:
+        """As `run_layers`, with an adapter for those `rows` before each. The states suit only this method."""
+        batch, states, own = ForwardBatch([segment]), self._states[: len(segment)], self.memory.array(rows)
+        self._gather(segment.states, states)
+        wide = self.memory.zeros((len(rows), states.shape[1]), "float32")
+        narrow = self.memory.zeros(tuple(wide.shape), self.manifest.dtype)
+        for layer in layers:
+            wide[:] = states[own]
+            narrow[:] = adapters.adapted(layer, wide)
+            states[own] = narrow
+            states[:] = self._whole_layer(layer, batch)
+        self._scatter(states, segment.states)
+        return self._queries[: len(segment)]
+
+    def encode_tile(self, pixels: Pixels) -> Array:
+        """[tokens, hidden]"""
+        vision = self.manifest.vision
+        assert vision
+        features = self.memory.zeros((vision.tile_tokens, self.manifest.shape.hidden_size), self.manifest.dtype)
+        self._graphs[ENCODER](pixels=self.memory.array(normalised(pixels, vision)), features=features)
+        return features
 
     def logits(self, parts: Sequence[States]) -> NDArray[np.float32]:
         """[rows, vocab] For up to `head_rows` tokens that have passed the last layer."""

@@ -4,40 +4,26 @@ Stream j of the token at t starts as that token's state plus a learned vector, a
 t + 1 + j. It passes the ordinary layers and head, with a low-rank adapter before each. No main row sees it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_runtime.backends.batch import Segment
-from lazyllm_runtime.backends.memory import Array, Memory
+from lazyllm_runtime.backends.memory import Array
 from lazyllm_runtime.cache.slot_index import HIDDEN, AttentionMetadata
 
 
-@dataclass(frozen=True)
-class Streams:
-    """In float32, as NumPy arrays or torch tensors."""
-
-    vectors: Array
-    """[streams, hidden]"""
-    down: Array
-    """[top layers + 1, hidden, rank] The last is for the head."""
-    up: Array
-    """[top layers + 1, rank, hidden]"""
+class Streams(Adapters):
+    """A vector for each stream. There is an adapter before each top layer, and one before the head."""
 
     @property
     def layer_count(self) -> int:
         return len(self.down) - 1
 
-    def on(self, memory: Memory) -> "Streams":
-        return Streams(*map(memory.array, (self.vectors, self.down, self.up)))
-
     def started(self, states: Array, count: int) -> Array:
         """[tokens, hidden] -> [tokens x count, hidden]"""
         return (states[:, None] + self.vectors[:count]).reshape(-1, states.shape[1])
-
-    def adapted(self, place: int, rows: Array) -> Array:
-        normal = rows * ((rows * rows).mean(-1)[:, None] + 1e-6) ** -0.5
-        return rows + normal @ self.down[place] @ self.up[place]
 
 
 def stream_segments(main: Segment, tokens: int, count: int) -> list[Segment]:

@@ -16,6 +16,9 @@ FORMAT_NAME = "lazyllm-trt bundle"
 FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 HEAD_ROWS = 64
+ENCODER = "encoder"
+"""The graph of a vision encoder with its connector."""
+TILED, CROPPED, PADDED, STRETCHED = IMAGE_LAYOUTS = "tiled", "cropped", "padded", "stretched"
 TARGETS = ("onnxruntime", "tensorrt", "torch")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 W8A8 = "w8a8"
@@ -90,6 +93,25 @@ class Quantisation:
 
 
 @dataclass(frozen=True)
+class Vision:
+    """How a picture becomes square tiles, and each tile visual tokens."""
+
+    token_id: int
+    """The placeholder."""
+    tile_size: int
+    tile_tokens: int
+    layout: str
+    edge: int
+    """The picture is first resized until its longer edge is this, if tiled, or else its shorter."""
+    splits: bool
+    """Whether there are tiles of its parts, before the one of the whole."""
+    resample: int
+    """Pillow's number for the filter."""
+    mean: list[float]
+    deviation: list[float]
+
+
+@dataclass(frozen=True)
 class StoredPolicy:
     policy: dict[str, Any]
     """As in a policy file."""
@@ -125,6 +147,9 @@ class Manifest:
     """The checkpoint's own sampling settings. Only the server uses them."""
     streams: dict[str, Any] = field(default_factory=dict)
     """What was measured of the trained streams. They are used by default only if `pays` is true."""
+    vision: Vision | None = None
+    registers: dict[str, Any] = field(default_factory=dict)
+    """What was measured of the trained registers."""
 
     @property
     def precision(self) -> str:
@@ -215,6 +240,14 @@ def _check_values(manifest: Manifest) -> None:
     # The package is imported by this name.
     if manifest.engines and (manifest.engines.package not in TENSORRT_PACKAGES or manifest.engines.chunk_rows < 1):
         raise ValueError(f"engines is {manifest.engines}")
+    if (vision := manifest.vision) and not (
+        vision.layout in IMAGE_LAYOUTS
+        and 0 < vision.tile_size <= vision.edge <= 2**13
+        and vision.tile_tokens > 0
+        and len(vision.mean) == len(vision.deviation) == 3
+        and vision.resample in range(6)
+    ):
+        raise ValueError(f"vision is {vision}")
     listed_layers = {role.partition(".")[0] for role in manifest.files if role.startswith("layer_")}
     if len(listed_layers) != manifest.shape.layers:
         raise ValueError(f"layers is {manifest.shape.layers}, but {len(listed_layers)} are listed")

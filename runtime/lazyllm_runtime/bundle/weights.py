@@ -8,13 +8,14 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from lazyllm_runtime.bundle import Bundle, w8a8
+from lazyllm_runtime.bundle.manifest import ENCODER, weights_role
 from lazyllm_runtime.bundle.quantisation import CODES, SCALES, ZERO_POINTS, dequantise
 from lazyllm_runtime.text.files import read_json
 
 
-def stored_config(bundle: Bundle) -> PreTrainedConfig:
-    bundle.verify_files("config.json")
-    path = bundle.path("config.json")
+def stored_config(bundle: Bundle, role: str = "config.json") -> PreTrainedConfig:
+    bundle.verify_files(role)
+    path = bundle.path(role)
     settings = read_json(path, str(path))
     try:
         config: PreTrainedConfig = AutoConfig.for_model(**settings)
@@ -30,10 +31,10 @@ def stored_tensors(bundle: Bundle, role: str) -> dict[str, Tensor]:
         return load_file(folder / location)
 
 
-def stored_weights(bundle: Bundle) -> Iterator[tuple[str, Tensor]]:
-    """A quantised one is turned back into floating point."""
+def stored_weights(bundle: Bundle, of_encoder: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """The decoder's, or the vision encoder's. A quantised one is turned back into floating point."""
     for role in bundle.manifest.files:
-        if role.endswith(".safetensors"):
+        if role.endswith(".safetensors") and (role == weights_role(ENCODER)) == of_encoder:
             quantised: dict[str, dict[str, Tensor]] = {}
             for stored, tensor in stored_tensors(bundle, role).items():
                 name, _, part = stored.rpartition(".")

@@ -13,6 +13,7 @@ from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.cache.kv_cache import CachedPrefix
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.pruning.plan import Plan
+from lazyllm_runtime.vision.registers import VisualLayout
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,19 @@ class PlannedPrompt:
     """Prompts share a cached prefix only if they have the same. Under 2**39."""
     computes_every_token: bool = False
     """So it takes nothing from the prefix cache."""
+    visual: VisualLayout | None = None
 
     @cached_property
     def token_ids(self) -> Indices:
         """Those that the model is given."""
+        if self.visual:
+            return self.visual.with_registers(self.sent_ids)
         return self.sent_ids if self.plan.kept is None else self.sent_ids[self.plan.kept]
 
     def by_sent_token(self, depths: Indices) -> Indices:
         """From a sequence's depths. A token of a dropped passage has passed no layer."""
+        if self.visual:
+            return depths[: len(self.visual)][~self.visual.is_register]
         found = np.zeros(len(self.sent_ids), np.int64)
         found[slice(None) if self.plan.kept is None else self.plan.kept] = depths[: len(self.token_ids)]
         return found
@@ -54,8 +60,8 @@ class PlannedPrompt:
         """The start of the prompt on which the first stage does what it would under any other policy, salted."""
         if self.positions is not None:
             return self.token_ids[:0]
-        sparse = self.plan.sparse_segments(len(self.token_ids))
-        return self.salted(self.token_ids[: sparse.start] if sparse else self.token_ids)
+        sparse, keys = self.plan.sparse_segments(len(self.token_ids)), self.salted(self.token_ids)
+        return (self.visual.keyed(keys) if self.visual else keys)[: sparse.start if sparse else None]
 
     def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Sequence[CachedPrefix]:
         if self.positions is not None or prefix_cache is None or self.computes_every_token:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.batch import ForwardBatch, row_slices
 from lazyllm_runtime.backends.memory import Array
-from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, StreamWork, Work
+from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, StreamWork, TileWork, Work
 
 _CALLS_A_TURN = 4
 """A call cannot be interrupted, so a prefill's turn between two decode passes is cut into this many."""
@@ -69,6 +69,10 @@ class Runner:
                     self._backend.run_with_streams(work.layers, work.segment, work.streams, work.tokens, work.count)
                 )
             return len(work.segment) * len(work.layers)
+        if isinstance(work, TileWork):
+            with first.ending_on_failure():
+                first.resume(self._backend.encode_tile(work.pixels))
+            return self.turn_size
         assert isinstance(first.work, LayerWork)
         batch = _batch(first, first.work, beside, self._fit_the_layers)
         # Stopping where another waits lets the two go on together.
@@ -87,8 +91,8 @@ class Runner:
         return size
 
     def _fit_the_layers(self, works: Sequence[LayerWork]) -> bool:
-        dense = all(work.choose_slots is None for work in works)
-        return dense and self._backend.can_batch([work.segment for work in works])
+        plain = all(work.choose_slots is None and work.adapt is None for work in works)
+        return plain and self._backend.can_batch([work.segment for work in works])
 
     def _fit_the_head(self, works: Sequence[HeadWork]) -> bool:
         return self._backend.batches and sum(len(work.states) for work in works) <= self._backend.head_rows
@@ -107,6 +111,8 @@ class Runner:
         logits = None
         if works[0].choose_slots:
             queries = self._backend.run_block_sparse(start, works[0].segment, works[0].choose_slots)
+        elif works[0].adapt:
+            queries = self._backend.run_adapted(range(start, stop), works[0].segment, *works[0].adapt)
         elif self._can_join_head(works, stop):
             queries, logits = self._backend.run_to_logits(range(start, stop), forward)
         else:

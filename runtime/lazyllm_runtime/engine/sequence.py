@@ -14,6 +14,7 @@ from lazyllm_runtime.cache.kv_cache import CachedPrefix
 from lazyllm_runtime.cache.kv_pool import Allocation
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.cache.slot_index import SlotIndex
+from lazyllm_runtime.engine.images import adapting, embed_images
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, StreamWork
@@ -62,6 +63,8 @@ class Sequence:
             self._prefilling = False
             return self._first_logits
         self._append(token_ids, drafted)
+        if self._prefilling and self.prompt.visual:
+            yield from embed_images(self.prompt.visual, self.caches.aux_cache, self.reused_tokens)
         depth = self.depth[: self.length]
         # 1. Select every token.
         selected = np.ones(self.length, np.bool_)
@@ -157,7 +160,7 @@ class Sequence:
                 sparse = blocks and layer > 0 and not self.backend.manifest.attention[layer].sliding_window
                 choose = partial(blocks.choose, layer, metadata.first_slot) if blocks and sparse else None
                 head_follows = all_predict and start == self.backend.manifest.shape.layers
-                queries = yield LayerWork(layers, segment, choose, head_follows)
+                queries = yield LayerWork(layers, segment, choose, head_follows, adapting(self.prompt.visual, chunk))
                 attention = AttentionView(self.backend, layer, segment, queries, slots, self._drafted)
                 self._observer.computed(self, layers, metadata, attention)
                 if read:
@@ -193,6 +196,9 @@ class Sequence:
         size = tuning.chunk_rows
         if not self._prefilling:  # Revived tokens need a mask.
             size = max(1 + self._drafted, min(size, tuning.mask_size // (filled + len(tokens))))
+        elif self.prompt.visual and (adapted := np.count_nonzero(tokens < self.prompt.visual.adapted_stop)):
+            yield from ((chunk, None) for chunk in _chunks(tokens[:adapted], size))
+            tokens = tokens[adapted:]
         elif policy.critiprefill and (segments := self.plan.sparse_segments(filled + len(tokens))):
             blocks = CriticalBlocks(policy.critiprefill, self.backend.memory, policy.protect_first)
             yield from ((chunk, None) for chunk in _chunks(tokens[: segments.start - filled], size))

@@ -4,10 +4,12 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_runtime.backends.base import ChooseSlots
 from lazyllm_runtime.backends.batch import Segment, States
-from lazyllm_runtime.backends.memory import Array
+from lazyllm_runtime.backends.memory import Array, Indices
 from lazyllm_runtime.backends.streams import Streams
+from lazyllm_runtime.vision.tiling import Pixels
 
 Result = TypeVar("Result")
 
@@ -22,6 +24,8 @@ class LayerWork:
     """For block-sparse attention, in a single layer."""
     head_follows: bool = False
     """Whether its rows' logits are the next thing asked for, and the last use of their states."""
+    adapt: tuple[Adapters, Indices] | None = None
+    """With the rows that the adapters change."""
 
 
 @dataclass(frozen=True)
@@ -42,5 +46,12 @@ class StreamWork:
     count: int
 
 
-Work = LayerWork | HeadWork | StreamWork
+@dataclass(frozen=True)
+class TileWork:
+    """Answered with the vision encoder's features [tokens, hidden]."""
+
+    pixels: Pixels
+
+
+Work = LayerWork | HeadWork | StreamWork | TileWork
 Computation = Generator[Work, Array, Result]

@@ -11,7 +11,7 @@ from lazyllm_runtime.pruning.policy import Policy, kept_count
 from lazyllm_runtime.pruning.scorers import scorer_kinds
 
 DENSE_ROUTE, CUTS_ROUTE, SPARSE_ROUTE = "dense", "cuts", "critiprefill"
-PASSAGES_ROUTE, CACHED_ROUTE = "passages", "cached"
+PASSAGES_ROUTE, CACHED_ROUTE, REGISTERS_ROUTE = "passages", "cached", "registers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,8 @@ class Plan:
     """Why a policy with routing took that route."""
     kept: NDArray[np.bool_] | None = None
     """[tokens sent] If passages were dropped, the tokens that are left. They are the prompt that the rest describes."""
+    passing: NDArray[np.bool_] | None = None
+    """[tokens] Those that pass the cut, if that is fixed and not scored."""
 
     @property
     def cut_layers(self) -> list[int]:
@@ -125,6 +127,13 @@ def cached_plan(plan: Plan, count: int, cached_layers: int) -> Plan:
     stages = [Stage(range(start, stop), count, None) for start, stop in pairwise(edges)]
     reason = "most of the prompt has been seen before"
     return Plan(Policy(), count, plan.decode_steps, slice(0, count - 1), stages, CACHED_ROUTE, reason)
+
+
+def fixed_plan(passing: NDArray[np.bool_], layers: int, layer_count: int, decode_steps: int, route: str) -> Plan:
+    """Only `passing`, which has the last token, goes on after the first `layers`. Nothing is revived."""
+    count, kept = len(passing), int(passing.sum())
+    stages = [Stage(range(layers), count, kept - 1), Stage(range(layers, layer_count), kept, None)]
+    return Plan(Policy(revive=0), count, decode_steps, slice(0, count - 1), stages, route, passing=passing)
 
 
 def _drops_tokens(keep_count: int, candidates: int) -> bool:

@@ -120,8 +120,12 @@ class Policy:
     taper_from: int = 0
     """Past this many prompt tokens, what the cuts keep grows only with the square root of the length. 0: never."""
     routing: Routing | None = None
+    images: str = "cuts"
+    """What a prompt with an image gets: the "cuts", on visual tokens as on any others, "dense" or "registers"."""
 
     def __post_init__(self) -> None:
+        if self.images not in ("cuts", "dense", "registers"):
+            raise LazyLLMError(f"images must be cuts, dense or registers, not {reprlib.repr(self.images)}")
         for name, section in _SECTIONS.items():
             if not isinstance(getattr(self, name), section | None):
                 raise LazyLLMError(f"a Policy's {name} must be a {section.__name__}")
@@ -163,7 +167,7 @@ def policy_from_json(content: object) -> Policy:
     sections = {name: section for name, section in _SECTIONS.items() if given.get(name) is not None}
     for name, section in sections.items():
         given[name] = section(**require_fields(name, given[name], [], [field.name for field in fields(section)]))
-    if not sections and "cuts" not in given:
+    if not sections and not given.keys() & {"cuts", "images"}:
         raise LazyLLMError("the policy lacks the field 'cuts'")
     for name, kind in ("cuts", Cut), ("scorers", Scorer):
         if not _is_list(items := given.get(name, [])):

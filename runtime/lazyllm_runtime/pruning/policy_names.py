@@ -3,9 +3,11 @@
 import os
 import reprlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lazyllm_runtime.bundle.additions import REGISTERS, addition_role
 from lazyllm_runtime.bundle.manifest import Manifest, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.pruning.policy import CritiPrefill, Cut, Policy, policy_from_json
@@ -39,6 +41,9 @@ def resolve_policy(policy: PolicyLike, manifest: Manifest) -> Policy:
     elif not isinstance(policy, Policy):
         policy = policy_from_json(policy)
     _check_fit(policy, manifest.shape)
+    if policy.images == REGISTERS and addition_role(REGISTERS) not in manifest.files:
+        advice = "run lazyllm-train registers on it" if manifest.vision else "its model reads only text"
+        raise LazyLLMError(f"this bundle has no registers; {advice}")
     return policy
 
 
@@ -52,11 +57,15 @@ def named_policy(name: str, manifest: Manifest, or_else: str = "an object") -> P
         return stored_default(manifest)
     if name in manifest.policies:
         return _stored(name, manifest)
+    if name == REGISTERS:
+        return replace(stored_default(manifest), images=REGISTERS)
     if name == CRITIPREFILL:
         return Policy(critiprefill=CritiPrefill())
     if name == RETRIEVAL:
         raise LazyLLMError(f"this bundle has no {RETRIEVAL!r} policy until lazyllm-calibrate has been run on it")
-    names = ", ".join(map(repr, [DENSE, PAPER, CRITIPREFILL, *manifest.policies]))
+    names = ", ".join(
+        map(repr, [DENSE, PAPER, CRITIPREFILL, *manifest.policies, *[REGISTERS] * bool(manifest.registers)])
+    )
     raise LazyLLMError(f"no policy is named {reprlib.repr(name)}; use {names} or {or_else}")
 
 
@@ -71,8 +80,10 @@ def _from_string(text: str, manifest: Manifest) -> Policy:
 
 
 def _stored(name: str, manifest: Manifest) -> Policy:
+    """Calibration probes only text, so what it stores prunes no prompt with an image."""
     try:
-        return policy_from_json(manifest.policies[name].policy)
+        policy = policy_from_json(manifest.policies[name].policy)
+        return replace(policy, images=DENSE) if manifest.vision else policy
     except LazyLLMError as error:
         raise LazyLLMError(f"the bundle's policy {name!r} is unusable: {error}; run lazyllm-calibrate") from None
 

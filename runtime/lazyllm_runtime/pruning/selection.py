@@ -42,6 +42,16 @@ class PaperSelector:
         return copy(self)
 
 
+class FixedSelector(PaperSelector):
+    """By position."""
+
+    def __init__(self, passing: NDArray[np.bool_]) -> None:
+        self._passing, self._cut_layers = passing, []
+
+    def choose(self, stage: Stage, candidates: Indices, depth: Indices) -> Indices:
+        return candidates[self._passing[candidates]]
+
+
 class ScoreSelector:
     """By the policy's scorers, and with its budget for revival."""
 
@@ -81,6 +91,8 @@ class ScoreSelector:
 def make_selector(
     plan: Plan, token_ids: Indices, tokenizer: Tokenizer | None, memory: Memory
 ) -> PaperSelector | ScoreSelector:
+    if plan.passing is not None:
+        return FixedSelector(plan.passing)
     if not plan.cut_layers or plan.selects_as_published:
         return PaperSelector(plan)
     return ScoreSelector(plan, ScoredPrompt(token_ids, tokenizer, plan.cut_layers, memory))

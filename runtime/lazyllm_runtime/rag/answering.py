@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.cache.recent import Recent
@@ -24,7 +25,7 @@ from lazyllm_runtime.rag.documents import (
 )
 from lazyllm_runtime.rag.extension import Extender
 from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE, MATCH, Superposition
-from lazyllm_runtime.text.chat import checked_messages
+from lazyllm_runtime.text.chat import checked_messages, split_off_images
 from lazyllm_runtime.text.prompts import PromptEncoder
 
 _CHARACTERS_A_DOCUMENT = 100
@@ -63,7 +64,11 @@ class Answerer:
     def question_in(self, prompt: object, documents: Sequence[str], top_k: int | None) -> Question:
         """A system message takes the place of the preamble."""
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        messages = checked_messages(prompt if is_chat else [{"role": "user", "content": prompt}])  # type: ignore[arg-type]
+        chat: Any = prompt if is_chat else [{"role": "user", "content": prompt}]
+        messages, images = split_off_images(chat, bool(self._manifest.vision))
+        if images:
+            raise LazyLLMError("images cannot go with documents")
+        messages = checked_messages(messages)
         if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
             raise LazyLLMError("with documents, the chat must be one user's message, after at most one system message")
         preamble = messages[0]["content"] if len(messages) > 1 else self._preamble

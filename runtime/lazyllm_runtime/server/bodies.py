@@ -89,9 +89,17 @@ class _Body(BaseModel):
         return known | {"unknown": given}
 
 
-class TextPart(_Body):
-    type: Literal["text"]
-    text: Text
+class ImageUrl(_Body):
+    url: Text
+    detail: Text | None = None
+
+
+class Part(_Body):
+    type: Literal["text", "image_url"]
+    text: Text | None = None
+    image_url: Annotated[
+        ImageUrl | None, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)
+    ] = None
 
 
 class Function(_Body):
@@ -110,7 +118,7 @@ class ToolCall(_Body):
 
 class Message(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] | None = None
+    content: list[Part] | None = None
     name: Text | None = None
     tool_calls: list[ToolCall] = Field(default_factory=list)
     tool_call_id: Text | None = None

@@ -17,6 +17,7 @@ from lazyllm_runtime.server.bodies import (
     CompletionBody,
     GenerationBody,
     Message,
+    Part,
     TokenizeBody,
     missing,
     read_body,
@@ -49,7 +50,7 @@ def read_request(content: bytes, chat: bool, settings: Settings, manifest: Manif
     options, echo = _options(body, manifest), isinstance(body, CompletionBody) and body.echo
     prompts: Any
     if isinstance(body, ChatBody):
-        prompts = [_messages(body.messages)]
+        prompts = [_messages(body.messages, manifest)]
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs", "invalid_value")
         options["logprobs"] = body.top_logprobs if body.logprobs else None
@@ -86,7 +87,7 @@ def read_request(content: bytes, chat: bool, settings: Settings, manifest: Manif
     )
 
 
-def read_tokenize(content: bytes, settings: Settings) -> tuple[Prompt, ChatOptions, bool]:
+def read_tokenize(content: bytes, settings: Settings, manifest: Manifest) -> tuple[Prompt, ChatOptions, bool]:
     """With whether a string gets the tokenizer's start token."""
     body = read_body(TokenizeBody, content)
     require_model(body.model, settings)
@@ -99,7 +100,7 @@ def read_tokenize(content: bytes, settings: Settings) -> tuple[Prompt, ChatOptio
         raise ApiError(400, "give prompt or messages, not both", "prompt", "invalid_value")
     if body.add_special_tokens:
         raise unsupported("add_special_tokens", "add_special_tokens in a chat")
-    return _messages(body.messages), options, True
+    return _messages(body.messages, manifest), options, True
 
 
 def require_model(name: str | None, settings: Settings) -> None:
@@ -131,7 +132,18 @@ def _options(body: GenerationBody, manifest: Manifest) -> RequestOptions:
     return cast(RequestOptions, options)
 
 
-def _messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def _part(part: Part, name: str, manifest: Manifest) -> dict[str, Any]:
+    """It is never of the library's type "image", which takes a path."""
+    if part.type == "image_url" and not manifest.vision:
+        raise unsupported(f"{name}.type", "an image, for this model, which reads only text,")
+    if getattr(part, part.type) is None:
+        raise missing(f"{name}.{part.type}")
+    if part.text is not None and part.image_url:
+        raise ApiError(400, f"{name} must have a text or an image_url, not both", name, "invalid_value")
+    return part.model_dump(include={"type": True, "text": True, "image_url": {"url", "detail"}}, exclude_none=True)
+
+
+def _messages(messages: Sequence[Message], manifest: Manifest) -> list[dict[str, Any]]:
     found = []
     for index, message in enumerate(messages):
         if message.content is None and message.role != "assistant":
@@ -141,10 +153,14 @@ def _messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
             for call in message.tool_calls
         ]
         optional = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
+        parts = [
+            _part(part, f"messages[{index}].content[{place}]", manifest)
+            for place, part in enumerate(message.content or ())
+        ]
         found.append(
             {
                 "role": "system" if message.role == "developer" else message.role,
-                "content": "\n".join(part.text for part in message.content or ()),
+                "content": parts,
                 **{name: value for name, value in optional.items() if value},
             }
         )

@@ -81,7 +81,9 @@ class Exchange(Response):
     async def _answer(self, body: bytes) -> None:
         service, chat = self._service, self._route == "chat"
         if self._route == "tokenize":
-            tokens = await service.tokenize(*await asyncio.to_thread(read_tokenize, body, service.settings))
+            tokens = await service.tokenize(
+                *await asyncio.to_thread(read_tokenize, body, service.settings, service.manifest)
+            )
             context = service.manifest.shape.max_context
             return await self._reply(json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens}))
         request = await asyncio.to_thread(read_request, body, chat, service.settings, service.manifest)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.decoding.grammar import GrammarError
@@ -36,6 +37,8 @@ class Service:
         self.settings, self.manifest = settings, Bundle(settings.folder).manifest
         # Each thread that tokenises a long prompt keeps that much heap, so only one does.
         self._checker = ThreadPoolExecutor(1, "lazyllm-check")
+        self._image_reader = ThreadPoolExecutor(1, "lazyllm-images")
+        """A large one takes a second and hundreds of megabytes."""
         self._helpers = ThreadPoolExecutor(settings.engine.max_sequences + settings.max_queue, "lazyllm-help")
         """For schemas and documents, which may take long, and must hold up no other request."""
         self.loading = self._checker.submit(_load, settings)
@@ -61,7 +64,7 @@ class Service:
         if not add_special_tokens and isinstance(prompt, str):
             encode = partial(encoder.template_piece, prompt)
         with blamed_on("prompt" if isinstance(prompt, str) else "messages"):
-            return await asyncio.wrap_future(self._checker.submit(encode)) if prompt else []
+            return await asyncio.wrap_future(self._reader_of(prompt).submit(encode)) if prompt else []
 
     async def _model(self) -> Model:
         with _explaining_failures():
@@ -94,10 +97,15 @@ class Service:
             if options.get("logprobs") is not None and model.encoder.tokenizer:
                 with blamed_on("logprobs"):
                     _ = model.vocabulary.trie  # The reply spells its tokens with this.
-            preparing = self._helpers if options.get("documents") else self._checker
+            preparing = self._helpers if options.get("documents") else self._reader_of(request.prompts[0])
             for prompt in request.prompts:  # One at a time, so that other requests get their turn.
                 generations += await asyncio.wrap_future(preparing.submit(maker.generations, prompt, *arguments))
         return generations
+
+    def _reader_of(self, prompt: Any) -> ThreadPoolExecutor:
+        chat = prompt if prompt and isinstance(prompt[0], dict) else ()
+        has_image = any("image_url" in part for message in chat for part in message["content"])
+        return self._image_reader if has_image else self._checker
 
     def _scheduler(self) -> Scheduler | None:
         loaded = self.loading.done() and not self.loading.exception()

@@ -12,6 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.text.content_parts import Part, as_parts, flattened
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -28,9 +29,23 @@ def checked_messages(messages: Messages) -> Messages:
     return [{**message, "content": message.get("content") or ""} for message in messages]
 
 
-def render_chat(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+def split_off_images(messages: Messages, takes_images: bool) -> tuple[Messages, list[Part]]:
+    """Every list of parts becomes a string."""
+    plain, images = [], []
+    for index, message in enumerate(messages):
+        if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
+            text, own = flattened(message["content"], f"chat message {index}", takes_images)
+            message = {**message, "content": text}
+            images += own
+        plain.append(message)
+    return plain, images
+
+
+def render_chat(template: str, messages: Messages, variables: Mapping[str, Any], in_parts: bool = False) -> str:
     given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
     messages = checked_messages(messages)
+    if in_parts:
+        messages = [{**message, "content": as_parts(message["content"])} for message in messages]
     try:
         return _compile(template).render(given, messages=messages)
     except Exception as error:  # A template is a program, and can raise anything.

@@ -17,11 +17,14 @@ from lazyllm_runtime.bundle.folder import describe_file
 from lazyllm_runtime.bundle.manifest import StoredFile
 from lazyllm_runtime.errors import LazyLLMError, OptionError, PromptTooLongError, blaming, require_flag
 from lazyllm_runtime.options import ChatOptions
-from lazyllm_runtime.text.chat import Messages, checked_messages, render_chat
+from lazyllm_runtime.text.chat import Messages, checked_messages, render_chat, split_off_images
+from lazyllm_runtime.text.content_parts import ends_in_image
 from lazyllm_runtime.text.control_tokens import ControlTokens
 from lazyllm_runtime.text.files import MAX_JSON_CHARACTERS, read_text
 from lazyllm_runtime.text.tool_templates import ToolTemplate
 from lazyllm_runtime.text.tools import checked_json, checked_tools
+from lazyllm_runtime.vision.images import Picture
+from lazyllm_runtime.vision.visual_prompt import VisualPrompt, with_pictures
 
 Prompt = str | Sequence[int] | NDArray[np.integer[Any]] | Messages
 
@@ -38,7 +41,7 @@ def max_prompt_characters(max_context: int) -> int:
 
 class PromptEncoder:
     def __init__(self, bundle: Bundle, special_tokens_in_messages: bool = False) -> None:
-        self._shape = bundle.manifest.shape
+        self._shape, self._vision = bundle.manifest.shape, bundle.manifest.vision
         self._special_tokens = bundle.manifest.special_tokens
         self._listed_end_ids, self._trusts_messages = bundle.manifest.end_token_ids, special_tokens_in_messages
         self.tokenizer: Tokenizer | None = None
@@ -80,7 +83,7 @@ class PromptEncoder:
         if not items:
             raise LazyLLMError("the prompt is empty")
         if isinstance(items[0], Mapping):
-            return self._checked(self._tokenize_chat(items, chat or {}, reply_start))
+            return self._encode_chat(items, chat or {}, reply_start)
         for name in (name for name in ChatOptions.__annotations__ if (chat or {}).get(name)):
             raise OptionError(f"{name} goes with chat messages, not with a plain prompt", name)
         if isinstance(items, str):
@@ -88,7 +91,7 @@ class PromptEncoder:
             items = self._tokenize(
                 items + reply_start, add_special_tokens=not (start_token and items.startswith(start_token))
             )
-        return self._checked(items)
+        return items if isinstance(items, VisualPrompt) else self._checked(items)
 
     @cached_property
     def tool_template(self) -> ToolTemplate:
@@ -97,7 +100,8 @@ class PromptEncoder:
     def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
         if not self._chat_template:
             raise LazyLLMError("this bundle has no chat template, or an empty one; give the prompt as plain text")
-        return render_chat(self._chat_template, messages, {**self._special_tokens, **(variables or {})})
+        variables = {**self._special_tokens, **(variables or {})}
+        return render_chat(self._chat_template, messages, variables, in_parts=bool(self._vision))
 
     @property
     def writes_the_date(self) -> bool:
@@ -143,12 +147,25 @@ class PromptEncoder:
     def _controls(self) -> ControlTokens | None:
         return self.tokenizer and ControlTokens(self.tokenizer, "\n".join(self._between_turns))
 
+    def _encode_chat(self, messages: Messages, chat: ChatOptions, reply_start: str) -> list[int]:
+        messages, images = split_off_images(messages, bool(self._vision))
+        token_ids = self._checked(self._tokenize_chat(messages, chat, reply_start))
+        if not images:
+            return token_ids
+        assert self._vision and self.tokenizer
+        pictures = [Picture(part, f"image {number}") for number, part in enumerate(images, 1)]
+        prompt = with_pictures(token_ids, pictures, self._vision, self.tokenizer, self._shape.max_context)
+        self._checked(prompt)
+        return prompt
+
     def _tokenize_chat(self, messages: Messages, chat: ChatOptions, reply_start: str) -> list[int]:
         messages, variables = checked_messages(messages), self._template_variables(chat)
         if (tools := checked_tools(chat.get("tools"))) or any(_is_of_tools(each) for each in messages):
             messages, variables["tools"] = self.tool_template.adapted(messages, tools)
         if not chat.get("continue_final_message"):
-            return self._tokenize_framed((messages, variables), lambda given: self.render(*given) + reply_start)
+            return self._tokenize_turns((messages, variables), lambda given: self.render(*given) + reply_start)
+        if ends_in_image(messages[-1]["content"]):
+            raise LazyLLMError("the final message ends in an image, so it cannot be continued")
         mark = uuid4().hex
         messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}]
 
@@ -158,7 +175,13 @@ class PromptEncoder:
                 raise LazyLLMError("the chat template leaves out the final message, so it cannot be continued")
             return text if rest.startswith(" ") else text.rstrip()  # This template trims its messages.
 
-        return self._tokenize_framed((messages, variables), up_to_the_mark)
+        return self._tokenize_turns((messages, variables), up_to_the_mark)
+
+    def _tokenize_turns(self, chat: Any, frame: Callable[[Any], str]) -> list[int]:
+        """A vision model's template may leave the start token to the tokenizer."""
+        token_ids = self._tokenize_framed(chat, frame)
+        start = self._tokenize("", add_special_tokens=True)[:1] if self._vision else []
+        return token_ids if token_ids[: len(start)] == start else start + token_ids
 
     def _template_variables(self, chat: ChatOptions) -> dict[str, Any]:
         continues, opens_reply = (

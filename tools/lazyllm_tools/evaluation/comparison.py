@@ -27,8 +27,7 @@ def compare(
 ) -> list[Outcomes]:
     """The first contender is dense. `setup` is what else decides the outcomes."""
     for record, contender in product(records, contenders):
-        if contender.superposed:
-            contender.superposed.check(record)
+        contender.check(record)
     keys = [_key((setup, with_divergence), contenders, record) for record in records]
     dense_keys = [_key(setup, contenders[:1], record) for record in records]
     if resumed := sum(key in journal.finished for key in keys):
@@ -76,4 +75,5 @@ def compare(
 def _key(setup: object, contenders: Sequence[Contender], record: Record) -> str:
     evidence = None if record.evidence is None else record.evidence.tolist()
     settings = repr((setup, sorted(map(repr, contenders)), record.task.max_new_tokens, record.query, evidence))
+    settings += str(record.image_checksum or "")
     return hashlib.sha256(settings.encode() + record.prompt.tobytes()).hexdigest()

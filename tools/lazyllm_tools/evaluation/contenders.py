@@ -12,6 +12,7 @@ import numpy as np
 
 from lazyllm_runtime import Completion, Cut, LazyLLMError, Policy
 from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.bundle.additions import REGISTERS
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.request import Logits
@@ -78,13 +79,20 @@ class Contender:
     """If not 0, the model is given only this many of the passages."""
     takes_query: bool = False
 
+    def check(self, record: Record) -> None:
+        if record.read_with_images and (self.superposed or self.bm25_passages or self.random_keep < 1):
+            raise LazyLLMError(f"{record.where} has images, and {self.name} is for text alone")
+        if self.superposed:
+            self.superposed.check(record)
+
     def run(self, model: Model, record: Record, max_new_tokens: int) -> Run:
         if self.superposed:
             answer = self.superposed.answer(model, record, max_new_tokens)
             return Run(replace(_outcome(answer, len(record.prompt)), documents=answer.documents), [], [], [])
         started = perf_counter()
         tokens = self.given_tokens(model, record)
-        given, choosing_s = record.prompt[tokens].tolist(), perf_counter() - started
+        given = record.read_with_images() if record.read_with_images else record.prompt[tokens].tolist()
+        choosing_s = perf_counter() - started
         with model.engine.observed_by(steps := _Steps()):
             completion = model.complete(model.generation(given, max_new_tokens, self.policy, query=self._query(record)))
         outcome = _outcome(completion, len(record.prompt), choosing_s)
@@ -147,7 +155,9 @@ def choose_contenders(
     names: Sequence[str], manifest: Manifest, cache: LatestCache, takes_query: bool
 ) -> list[Contender]:
     """Dense comes first, since the others are measured against it. With no names, the bundle's own policies follow."""
-    every = dict.fromkeys([DENSE, *(names or manifest.policies or [PAPER])])
+    every = dict.fromkeys(
+        [DENSE, *(names or [*(manifest.policies or [PAPER]), *[REGISTERS] * bool(manifest.registers)])]
+    )
     contenders = (_contender(name, manifest, cache) for name in every)
     return [replace(each, takes_query=takes_query and bool(each.policy.routing)) for each in contenders]
 

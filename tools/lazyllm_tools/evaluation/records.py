@@ -2,9 +2,11 @@
 
 import logging
 import reprlib
+import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,11 @@ from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
 from lazyllm_runtime.routing.router import check_query
+from lazyllm_runtime.text.content_parts import user_message
 from lazyllm_runtime.text.detokeniser import find_tokens, token_texts
 from lazyllm_runtime.text.files import read_json_lines
 from lazyllm_runtime.text.prompts import PromptEncoder
+from lazyllm_runtime.vision.visual_prompt import tiles_in
 from lazyllm_tools.evaluation.metrics import METRICS, opening_line
 from lazyllm_tools.evaluation.tasks import TASKS_NAME, Task, load_tasks
 
@@ -38,6 +42,9 @@ class Record:
     shape: str = ""
     evidence: Indices | None = None
     """The prompt's tokens that hold the answer."""
+    read_with_images: Callable[[], list[int]] | None = None
+    """If it has any. Their tiles take megabytes, so they are made again when they are needed."""
+    image_checksum: int = 0
 
     def score(self, output: str) -> float:
         """From 0 to 100, against the answer that suits it best."""
@@ -68,10 +75,11 @@ def read_data(
                     tasks[dataset] = _task_for_unknown(dataset, fields, tasks_file, need_answers)
                 task = tasks[dataset]
                 answers, classes = _answers(fields, task, need_answers)
-                prompt = _prompt(fields, task, encoder.has_chat_template)
+                prompt = _prompt(fields, task, encoder.has_chat_template, path.parent)
                 if limit is not None and seen[dataset] > limit:
                     continue
-                token_ids = np.array(encoder.encode(prompt, task.reply_prefix))
+                encode = partial(encoder.encode, prompt, task.reply_prefix)
+                token_ids, tiles = np.array(encoded := encode()), tiles_in(encoded)
                 if len(token_ids) + task.max_new_tokens > context:
                     raise PromptTooLongError
                 given = [_text(fields, name) if "context" in fields else "" for name in ("context", "input")]
@@ -90,6 +98,8 @@ def read_data(
                         query,
                         _text(fields, "shape"),
                         evidence,
+                        encode if tiles else None,
+                        zlib.crc32(b"".join(tile.pixels.tobytes() for tile in tiles)),
                     )
                 )
             except PromptTooLongError:
@@ -128,13 +138,16 @@ def _task_for_unknown(dataset: str, fields: Mapping[str, Any], tasks_file: Path 
     return task
 
 
-def _prompt(fields: Mapping[str, Any], task: Task, can_chat: bool) -> Any:
+def _prompt(fields: Mapping[str, Any], task: Task, can_chat: bool, folder: Path) -> Any:
+    images = [folder / name for name in _texts(fields, "images")]
     forms = [name for name in ("context", "prompt", "messages") if fields.get(name) is not None]
     if len(forms) != 1:
         raise LazyLLMError("a record needs exactly one of 'context' (with 'input'), 'prompt' and 'messages'")
     if forms == ["messages"]:
         if not isinstance(fields["messages"], list) or not all(isinstance(item, dict) for item in fields["messages"]):
             raise LazyLLMError("'messages' must be a list of objects")
+        if images:
+            raise LazyLLMError("'images' goes with 'prompt' or 'context'; 'messages' hold their own, as parts")
         return fields["messages"]
     if forms == ["prompt"]:
         text, chat = _text(fields, "prompt"), task.chat
@@ -143,7 +156,7 @@ def _prompt(fields: Mapping[str, Any], task: Task, can_chat: bool) -> Any:
     else:
         text = task.fill(_text(fields, "context"), _text(fields, "input"))
         chat = can_chat if task.chat is None else task.chat
-    return [{"role": "user", "content": text}] if chat else text
+    return [user_message(text, images, _text(fields, "detail") or None)] if chat or images else text
 
 
 def _answers(fields: Mapping[str, Any], task: Task, needed: bool) -> tuple[list[str], list[str]]:

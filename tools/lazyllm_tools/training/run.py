@@ -1,21 +1,31 @@
 """A training run's time budget, and the files from which it resumes. They lie outside the bundle."""
 
+import hashlib
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from lazyllm_plugins.cache import cache_path
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.additions import weights_digest
 from lazyllm_runtime.writing import replacing
 
 _SAVE_EVERY_S = 30
 
 
 class TrainingRun:
-    def __init__(self, folder: Path, budget_s: float, progress: Callable[[str, int, int], None]) -> None:
+    """Leaving it by an exception saves its state. Otherwise that is discarded."""
+
+    def __init__(
+        self, bundle: Bundle, kind: str, data: object, budget_s: float, progress: Callable[[str, int, int], None]
+    ) -> None:
+        """It resumes only a run on the same weights and `data`."""
+        name = hashlib.sha256(repr((weights_digest(bundle.manifest), data)).encode()).hexdigest()[:32]
+        folder = cache_path(kind) / name
         folder.mkdir(parents=True, exist_ok=True)
         self._path, self._budget_s, self._progress = folder / "state.pt", budget_s, progress
         self.state: dict[str, Any] = {}
@@ -46,5 +56,11 @@ class TrainingRun:
         with replacing(self._path) as file:
             torch.save(self.state, file)
 
-    def discard(self) -> None:
-        shutil.rmtree(self._path.parent, ignore_errors=True)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            self.save()
+        else:
+            shutil.rmtree(self._path.parent, ignore_errors=True)

@@ -7,21 +7,17 @@ from torch import Tensor
 
 from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.backends.torch.attention import causal_attention, masked_attention
-from lazyllm_runtime.backends.torch.backend import load_skeleton
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.cache.slot_index import visible_slots
+from lazyllm_tools.training.frozen_model import FrozenModel
 
 TOP_LAYERS = 4
 
 
-class StreamModel:
+class StreamModel(FrozenModel):
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
-        bundle.verify_files(".safetensors")
-        # Small gradients vanish in float16.
-        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self._dtype = torch.bfloat16 if has_bfloat16 else torch.float32
-        self._skeleton, self._device = load_skeleton(bundle, self._dtype, device), device
-        self._windows, count = [kind.sliding_window for kind in bundle.manifest.attention], bundle.manifest.shape.layers
+        super().__init__(bundle, device)
+        count = bundle.manifest.shape.layers
         self.top = range(max(1, count - TOP_LAYERS), count)
 
     @torch.no_grad()
@@ -71,6 +67,3 @@ class StreamModel:
         for layer in layers:
             hidden = self._skeleton.run_layer(layer, hidden, calls[layer], partial(attend, layer))
         return hidden, caches
-
-    def _bias(self, visible: Tensor) -> Tensor:
-        return torch.zeros_like(visible, dtype=self._dtype).masked_fill_(~visible, -torch.inf)

@@ -10,6 +10,7 @@ from lazyllm_plugins.cpu_operators import operator_library
 from lazyllm_runtime.backends.base import Backend, Graph, Tuning
 from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States
 from lazyllm_runtime.backends.memory import Array, Memory
+from lazyllm_runtime.backends.onnxruntime.encoder import open_encoder
 from lazyllm_runtime.backends.onnxruntime.joined_graph import CACHES, gate_name, input_name, join, output_name
 from lazyllm_runtime.backends.onnxruntime.lanes import LaneCache, Lanes
 from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention
@@ -24,7 +25,7 @@ from lazyllm_runtime.backends.onnxruntime.sessions import (
     release_free_heap,
 )
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.manifest import W8A8, layer_name
+from lazyllm_runtime.bundle.manifest import ENCODER, W8A8, layer_name
 from lazyllm_runtime.cache.kv_cache import KVCache
 
 _FLOAT_ROW_COST, _ROW_COSTS = 0.08, {W8A8: 0.16, "int8": 0.3, "int4": 0.3}
@@ -86,6 +87,8 @@ class JoinedBackend(Backend):
         return self._queries[: len(batch)], logits.reshape(len(batch), -1)
 
     def _open(self, name: str) -> Graph:
+        if name == ENCODER:
+            return open_encoder(self._bundle, self._threads)
         threads = self._threads if name.startswith("queries_") else 1  # The other graphs are small.
         return open_on_cpu(self._bundle, name, threads)
 

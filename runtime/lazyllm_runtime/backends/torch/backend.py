@@ -13,13 +13,14 @@ from lazyllm_runtime.backends.base import GPU_TUNING, Backend, Graph, Tuning
 from lazyllm_runtime.backends.batch import ForwardBatch
 from lazyllm_runtime.backends.torch.attention import causal_attention, masked_attention
 from lazyllm_runtime.backends.torch.device_batch import DeviceBatch, DeviceSegment, Uploader
+from lazyllm_runtime.backends.torch.encoder import open_encoder
 from lazyllm_runtime.backends.torch.memory import TorchMemory
 from lazyllm_runtime.backends.torch.replays import Replays
 from lazyllm_runtime.backends.torch.selection import open_selection, selection_graphs
 from lazyllm_runtime.backends.torch.skeleton import LayerCall, Skeleton
 from lazyllm_runtime.backends.torch.weightless_model import set_parameter, stored_names
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.manifest import Manifest
+from lazyllm_runtime.bundle.manifest import ENCODER, Manifest
 from lazyllm_runtime.bundle.weights import stored_config, stored_weights
 from lazyllm_runtime.cache.slot_index import visible_slots
 
@@ -46,10 +47,13 @@ class TorchBackend(Backend):
             torch.set_num_threads(threads)
         manifest, on_gpu, memory = bundle.manifest, device.type == "cuda", TorchMemory(device)
         self.replays = Replays(one_a_layer=False) if on_gpu else None
-        self._selection = selection_graphs(manifest, open_selection(manifest, memory))
+        self._graphs_by_name = selection_graphs(manifest, open_selection(manifest, memory))
         self._dtype, self._uploader = getattr(torch, manifest.dtype), Uploader(memory)
         with memory.active():
             self._skeleton = load_skeleton(bundle, self._dtype, device)
+            self._graphs_by_name["embedding"] = partial(_embed, self._skeleton)
+            if manifest.vision:
+                self._graphs_by_name[ENCODER] = open_encoder(bundle, self._dtype, device)
             self._logits = memory.zeros((manifest.head_rows, manifest.shape.vocab_size), "float32")
         tuning = gpu_tuning(manifest, torch.cuda.mem_get_info(device)[0]) if on_gpu else Tuning()
         super().__init__(manifest, memory, tuning)
@@ -60,7 +64,7 @@ class TorchBackend(Backend):
         return self._queries[: len(batch)], self.memory.download(self._logits[: len(batch)])
 
     def _open(self, name: str) -> Graph:
-        return partial(_embed, self._skeleton) if name == "embedding" else self._selection[name]
+        return self._graphs_by_name[name]
 
     def _load(self, layers: range, batch: ForwardBatch) -> None:
         if batch.ids_to_embed(layers) is None:  # Otherwise the embedding is part of what is replayed.

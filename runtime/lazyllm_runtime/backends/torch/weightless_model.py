@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -18,7 +18,8 @@ def weightless_model(config: PreTrainedConfig, dtype: torch.dtype, attention: st
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         own_config = type(config).from_dict(config.to_dict())  # transformers writes its choices into it.
-        model = AutoModelForCausalLM.from_config(own_config, attn_implementation=attention, dtype=dtype).eval()
+        loader: Any = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+        model = loader.from_config(own_config, attn_implementation=attention, dtype=dtype).eval()
     stored = model.state_dict(keep_vars=True)
     zeros = {tensor: _zeros_like(tensor, dtype) for tensor in stored.values() if tensor.is_floating_point()}
     for name, tensor in stored.items():

@@ -1,4 +1,4 @@
-"""The file of trained streams. See docs/formats.md."""
+"""The files of what `lazyllm-train` adds to a bundle. See docs/formats.md."""
 
 import hashlib
 import json
@@ -14,10 +14,14 @@ from lazyllm_runtime.bundle.folder import Bundle
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError
 
-STREAMS_ROLE = "streams.weights"
-"""Its suffix keeps it out of the model's own weights, whose digest a document cache holds."""
+STREAMS, REGISTERS = "streams", "registers"
 
 Tensors = dict[str, NDArray[np.float32]]
+
+
+def addition_role(kind: str) -> str:
+    """Its suffix keeps it out of the model's own weights, whose digest a document cache holds."""
+    return f"{kind}.weights"
 
 
 def weights_digest(manifest: Manifest) -> str:
@@ -27,12 +31,12 @@ def weights_digest(manifest: Manifest) -> str:
     return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:32]
 
 
-def streams_bytes(tensors: Mapping[str, NDArray[np.float32]], manifest: Manifest) -> bytes:
+def addition_bytes(tensors: Mapping[str, NDArray[np.float32]], manifest: Manifest) -> bytes:
     return save(dict(tensors), {"source": manifest.source, "model": weights_digest(manifest)})
 
 
-def read_streams(bundle: Bundle) -> Tensors:
-    path = bundle.path(STREAMS_ROLE)
+def read_addition(bundle: Bundle, kind: str) -> Tensors:
+    path = bundle.path(role := addition_role(kind))
     try:
         file = safe_open(path, "numpy")
         origin, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in ("vectors", "down", "up")}
@@ -40,8 +44,8 @@ def read_streams(bundle: Bundle) -> Tensors:
         raise bundle.damaged(f"{path.name} does not load ({error})") from None
     if origin.get("model") != weights_digest(bundle.manifest):
         raise LazyLLMError(
-            f"the streams in {path} were trained for another model ({reprlib.repr(origin.get('source'))}), or for this "
-            f"one in another precision; run: lazyllm-train streams {bundle.folder}"
+            f"the {kind} in {path} were trained for another model ({reprlib.repr(origin.get('source'))}), or for this "
+            f"one in another precision; run: lazyllm-train {kind} {bundle.folder}"
         )
-    bundle.verify_files(STREAMS_ROLE)
+    bundle.verify_files(role)
     return tensors

@@ -1,0 +1,1 @@
+"""Images: from a message's parts to tiles, and from tiles to visual tokens and registers."""

@@ -1,0 +1,138 @@
+"""Train a bundle's registers by distillation from its own dense answers on the user's pictures, and store them."""
+
+import gc
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazyllm_runtime.backends.adapters import Adapters
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.additions import REGISTERS
+from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_runtime.text.content_parts import user_message
+from lazyllm_runtime.vision.visual_prompt import VisualPrompt, tiles_in
+from lazyllm_tools.training.learning import learn, resumed_parameters
+from lazyllm_tools.training.register_model import Example, RegisterModel
+from lazyllm_tools.training.run import TrainingRun
+from lazyllm_tools.training.storage import as_arrays, store_addition
+
+REGISTERS_A_TILE, RANK, ANSWER_TOKENS = 8, 16, 16
+_QUESTIONS_A_PICTURE, _HELD_OUT = 3, 16
+_ANSWERING, _LEARNING = 0.4, 0.97
+"""Where each ends, as a share of the budget."""
+_LEARNING_RATE = 4e-3
+
+
+def train_registers(
+    bundle: Bundle,
+    load: Callable[[], Model],
+    device: torch.device,
+    pictures: Sequence[Path],
+    questions: Sequence[str],
+    detail: str | None,
+    budget_s: float,
+    progress: Callable[[str, int, int], None],
+) -> dict[str, Any]:
+    """Returns what was measured."""
+    if bundle.manifest.shape.layers < 2:
+        raise LazyLLMError("registers need a model of two or more layers")
+    data = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in pictures], questions, detail
+    with TrainingRun(bundle, REGISTERS, data, budget_s, progress) as run:
+        examples: list[Example] = run.state.setdefault("examples", [])
+        if "parameters" not in run.state:
+            model = load()
+            while len(examples) < len(pictures) and (len(examples) < 2 or run.share_spent < _ANSWERING):
+                run.tick(f"Answering on pictures ({len(examples)} so far)")
+                asked = random.Random(len(examples)).sample(questions, min(len(questions), _QUESTIONS_A_PICTURE))
+                examples.append(_example(model, pictures[len(examples)], asked, detail))
+            model.engine.close()
+            del model
+        gc.collect()  # The engine and the trainer each hold the whole model.
+        held_out, student = max(1, min(_HELD_OUT, len(examples) // 8)), RegisterModel(bundle, device)
+        registers = _learn(student, examples[held_out:], bundle.manifest.shape.layers, device, run)
+        measured = _measure(student, registers, examples[:held_out])
+        measured |= {"trained_pictures": len(examples) - held_out, "detail": detail or "auto"}
+        measured |= {"steps": run.state["steps"], "seconds": round(run.spent_s)}
+        store_addition(bundle, REGISTERS, as_arrays(registers), measured)
+    return measured
+
+
+def _example(model: Model, picture: Path, questions: Sequence[str], detail: str | None) -> Example:
+    prompts = [model.encoder.encode([user_message(question, [picture], detail)]) for question in questions]
+    backend = model.engine.scheduler.backend
+    with backend.memory.active():
+        tiles = [replace(tile, features=backend.encode_tile(tile.pixels)) for tile in tiles_in(prompts[0])]
+        features = torch.stack([torch.tensor(backend.memory.download(tile.features)) for tile in tiles])
+    opening = prompts[0][: tiles[-1].tokens.stop]
+    if any(prompt[: len(opening)] != opening for prompt in prompts):
+        raise LazyLLMError("this model's chat template puts text before the image, which training does not support")
+    answers = model.complete_all(
+        [
+            model.generation(VisualPrompt(each, tiles), ANSWER_TOKENS, Policy(), logprobs=MAX_TOP_LOGPROBS)
+            for each in prompts
+        ]
+    )
+    predictions = [each.top for answer in answers for each in answer.logprobs or ()]
+    return Example(
+        opening=opening,
+        tile_starts=[tile.tokens.start for tile in tiles],
+        features=features.bfloat16(),
+        branches=[(prompt[len(opening) :], answer.token_ids) for prompt, answer in zip(prompts, answers, strict=True)],
+        likeliest=torch.tensor([list(each) for each in predictions]),
+        chances=torch.tensor([list(each.values()) for each in predictions]).softmax(1),
+    )
+
+
+def _learn(
+    student: RegisterModel, examples: Sequence[Example], layers: int, device: torch.device, run: TrainingRun
+) -> Adapters:
+    features = torch.cat([each["features"].flatten(0, 1) for each in examples[:_HELD_OUT]]).float()
+    size, width, seeded = (
+        float(features.square().mean(-1).sqrt().median()),
+        features.shape[1],
+        torch.Generator().manual_seed(0),
+    )
+    start = features[torch.randint(len(features), (REGISTERS_A_TILE,), generator=seeded)] / (4 * size)
+    initial = start, torch.randn(layers, width, RANK, generator=seeded), torch.zeros(layers, RANK, width)
+    vectors, down, up = resumed_parameters(run, initial, device)
+
+    def registers() -> Adapters:
+        """Scaled so that one learning rate suits them all, and any model."""
+        return Adapters(4 * size * vectors, 4 * down / width, size * up / 2)
+
+    def loss_at(step: int) -> Tensor:
+        example = examples[step % len(examples)]
+        return _divergence(student.logits(registers(), example), example).mean()
+
+    learn(run, loss_at, len(examples), _LEARNING_RATE, (_ANSWERING, _LEARNING))
+    return registers()
+
+
+def _divergence(logits: Tensor, example: Example) -> Tensor:
+    """[tokens] From the dense model's likeliest tokens."""
+    likeliest, chances = example["likeliest"].to(logits.device), example["chances"].to(logits.device)
+    return torch.nn.functional.kl_div(logits.log_softmax(1).gather(1, likeliest), chances, reduction="none").sum(1)
+
+
+@torch.no_grad()
+def _measure(student: RegisterModel, registers: Adapters, examples: Sequence[Example]) -> dict[str, Any]:
+    divergences, same_answers = [], []
+    for example in examples:
+        logits = student.logits(registers, example).cpu()
+        divergences.append(_divergence(logits, example))
+        is_same = logits.argmax(1) == example["likeliest"][:, 0]
+        same_answers += [bool(each.all()) for each in is_same.split([len(answer) for _, answer in example["branches"]])]
+    return {
+        "held_out_pictures": len(examples),
+        "held_out_answers": len(same_answers),
+        "same_answers": sum(same_answers),
+        "divergence": float(torch.cat(divergences).mean()),
+    }
