@@ -33,13 +33,14 @@ def main() -> None:
         sets[path.name] = [
             each.prompt for each in read_data(Bundle(options.bundle), [path], None, options.limit, False).records
         ]
-    # With the prefix cache, the second run of a prompt spends little time before what is measured.
+    # With the prefix cache, both runs of a prompt start from the same prefill.
     llm = LLM(options.bundle, threads=options.threads, prefix_cache_mb=1024)
     llm.generate(sets["rewriting"][0], 16, "dense")
     print("| Prompts | Count | Tokens | Off, tokens/s | Lookup | Slowest prompt | Accepted | Same answer |")
     for name, prompts in sets.items():
         runs = {"off": [], "lookup": []}
         for index, prompt in enumerate(prompts):
+            llm.generate(prompt, 1, "dense")
             for kind in sorted(runs, reverse=bool(index % 2)):
                 runs[kind].append(llm.generate(prompt, options.new_tokens, "dense", speculate=kind))
         off, on = (

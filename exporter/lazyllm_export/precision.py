@@ -120,6 +120,7 @@ class Precision:
         for name in kept:
             error = smoothing.harmed.get(name)
             cause = "it is not a linear layer's" if error is None else f"int8 would move its output by {error:.0%}"
+            cause = "it makes the attention sink" if name in smoothing.sink_makers else cause
             logger.warning("%s stays in %s: %s", name, self._dtype, cause)
         return Quantisation(8, kept, activation_bits=8)
 

@@ -18,6 +18,8 @@ from lazyllm_runtime.bundle.manifest import ModelShape
 MOST_ERROR = 0.06
 """Of a token's output, on average."""
 
+_SINK_SIZE = 20
+"""A matrix makes the attention sink if its output for the first token is this many times the usual."""
 _MOST_TOKENS = 512
 _JUDGED_OUTPUTS = 512
 _LEAST_WEIGHT_PEAK, _LEAST_INPUT_PEAK = 1e-3, 0.25
@@ -29,7 +31,10 @@ class Smoothing:
         self.factors: dict[str, Tensor] = {}
         """By matrix, for those to be quantised."""
         self.harmed: dict[str, float] = {}
-        """The others, with their errors."""
+        """Of the others, those with too large an error."""
+        self.sink_makers: list[str] = []
+        """And those that stay for a vision model's sake. Its answers move several times as far if they are rounded."""
+        self._keeps_sinks = False
 
     @torch.no_grad()
     def fit(
@@ -41,7 +46,7 @@ class Smoothing:
         report: Callable[[str], None],
     ) -> None:
         """The matrices of a group have the same input, and so the same smoothing."""
-        model = streamed_model(checkpoint.config, weight)
+        model, self._keeps_sinks = streamed_model(checkpoint.config, weight), checkpoint.has_vision
         for index, layer in enumerate(find_layers(model)[1]):
             layer.register_forward_pre_hook(lambda *_, index=index: report(f"Smoothing layer {index}"))
         self.watch(model, groups, model.get_parameter)
@@ -57,9 +62,12 @@ class Smoothing:
         self, matrix: Callable[[str], Tensor], group: Sequence[Matrix], _: Any, arguments: tuple[Tensor, ...]
     ) -> None:
         rows = arguments[0].flatten(0, -2)
-        rows = rows[len(rows) > 1 :]  # The first token's states can be a thousand times the size of the rest.
         weights = {each: matrix(each.name) for each in group}
         weights = {each: weight.T if each.transposed else weight for each, weight in weights.items()}
+        for each in [each for each in weights if self._keeps_sinks and _makes_sink(rows, weights[each])]:
+            self.sink_makers.append(each.name)
+            del weights[each]
+        rows = rows[len(rows) > 1 :]  # The first token's states can be a thousand times the size of the rest.
         while weights:
             weight_peaks = torch.stack([_peaks(weight, _LEAST_WEIGHT_PEAK) for weight in weights.values()]).amax(0)
             factors = (weight_peaks / _peaks(rows, _LEAST_INPUT_PEAK)).sqrt()[None]
@@ -78,6 +86,11 @@ def _token_ids(checkpoint: Checkpoint, shape: ModelShape) -> Tensor:
         return torch.randint(shape.vocab_size, (count,), generator=torch.Generator().manual_seed(0))
     text = files("lazyllm_export").joinpath("smoothing_text.txt").read_text(encoding="utf-8")
     return torch.tensor(tokenizer.backend_tokenizer.encode(text).ids[:count]) % shape.vocab_size
+
+
+def _makes_sink(rows: Tensor, weight: Tensor) -> bool:
+    sizes = (rows[:32] @ weight.T).norm(dim=1)
+    return bool(sizes[0] > _SINK_SIZE * sizes.median())
 
 
 def _peaks(rows: Tensor, least: float) -> Tensor:

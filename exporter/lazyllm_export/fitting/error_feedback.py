@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _BLOCK = 64
-_DAMPING = 0.05
+_DAMPING = 0.3
 """Of the Hessian's mean diagonal, for each input channel a token. Few tokens are trusted less."""
 _LOUDEST = 3
 """Of the median token. The first token can be a thousand times that, and would hide the rest."""
