@@ -1,5 +1,6 @@
 import shutil
 from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,7 @@ from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.choice import open_backend
 from tests.checkpoints import load_model, make_checkpoint
 from tests.conversions import remember_conversions
+from tests.vision_checkpoints import load_with_processor, make_vision_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -102,3 +104,23 @@ def bundle_copy(bundle, tmp_path):
 @pytest.fixture
 def checkpoint_copy(checkpoint, tmp_path):
     return shutil.copytree(checkpoint, tmp_path / "checkpoint")
+
+
+@pytest.fixture(scope="session")
+def vision(tmp_path_factory):
+    """By family."""
+
+    @cache
+    def made(family):
+        folder = tmp_path_factory.mktemp(family)
+        checkpoint, bundle = make_vision_checkpoint(folder / "model", family), folder / "engines"
+        export(checkpoint, bundle, target="onnxruntime")
+        model, processor = load_with_processor(checkpoint)
+        return SimpleNamespace(checkpoint=checkpoint, bundle=bundle, model=model, processor=processor, llm=LLM(bundle))
+
+    return made
+
+
+@pytest.fixture
+def vision_copy(vision, tmp_path):
+    return shutil.copytree(vision("idefics3").bundle, tmp_path / "vision")

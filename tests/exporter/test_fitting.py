@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from dataclasses import asdict
 
@@ -8,6 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from lazyllm_export import export
 from lazyllm_export.fitting import formats, layerwise, text
+from lazyllm_export.fitting.error_feedback import InputStatistics
+from lazyllm_export.fitting.palette import Palette
+from lazyllm_export.fitting.training import output_error, train_palettes
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.folder import describe_file
@@ -88,12 +92,28 @@ def test_fitted_int4_has_the_layout_of_int4_and_a_smaller_error_on_its_text(smal
     assert error_on(unseen, small, tmp_path / "engines") < 0.7 * error_on(unseen, small, bundles / "int4")
 
 
-def test_training_improves_on_its_start(small, tmp_path):
-    errors = []
-    for name, seconds in ("rounded", 1e-3), ("trained", 1e6):
+def test_training_lowers_the_error_of_the_rows_that_it_trains_on():
+    torch.manual_seed(0)
+    weight, rows = torch.randn(32, 64), torch.randn(36, 16, 8) @ torch.randn(8, 64)
+    unfitted = InputStatistics(torch.eye(64), torch.eye(64))
+    palette, exact = Palette.fitted(weight, torch.ones(1, 64), unfitted, 3), rows @ weight.T
+    stored = formats.Palettes(["w"], None, torch.float32, 3, {"w": torch.ones(1, 64)}, [])
+    before = output_error(rows @ stored.matrix("w", palette.parts()).T, exact)
+    for _ in range(4):
+        train_palettes({"w": palette}, lambda matrices, part: rows[part] @ matrices["w"].T, exact, math.inf)
+        palette.scales = palette.scales.detach()
+    assert output_error(rows @ stored.matrix("w", palette.parts()).T, exact) < 0.8 * before
+
+
+def test_training_that_does_harm_is_undone(small, tmp_path, monkeypatch):
+    def harm(palettes, *_):
+        for palette in palettes.values():
+            palette.scales = palette.scales * 2
+
+    monkeypatch.setattr(layerwise, "train_palettes", harm)
+    for name, seconds in ("rounded", 1e-3), ("harmed", 1e6):
         export(small, tmp_path / name, target="onnxruntime", quantize="palette3", fit_text=TEXT, time_budget=seconds)
-        errors.append(error_on(LLM(tmp_path / name).tokenize(TEXT[3000:3100]), small, tmp_path / name))
-    assert errors[1] < errors[0]
+    assert Bundle(tmp_path / "rounded").manifest.files == Bundle(tmp_path / "harmed").manifest.files
 
 
 @pytest.mark.parametrize(

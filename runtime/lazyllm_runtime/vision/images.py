@@ -5,7 +5,6 @@ import io
 import os
 import re
 import reprlib
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,7 +47,9 @@ class Picture:
     def decoded(self) -> Image.Image:
         """As transformers loads one: turned upright, and in RGB with any transparency dropped."""
         with self._explaining_failures():
-            return ImageOps.exif_transpose(self._image).convert("RGB")
+            upright = ImageOps.exif_transpose(self._image)
+            upright.info.pop("transparency", None)  # Or Pillow warns that it is dropped.
+            return upright.convert("RGB")
 
     def _opened(self, source: object) -> Image.Image:
         if not isinstance(source, bytes | str | os.PathLike):
@@ -63,8 +64,7 @@ class Picture:
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
         try:
-            with warnings.catch_warnings(action="ignore"):
-                yield
+            yield
         except (LazyLLMError, MemoryError):
             raise
         except UnidentifiedImageError:

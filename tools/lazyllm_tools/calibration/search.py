@@ -48,6 +48,10 @@ class Limit:
     held_out_margin: float = 0
     drops_distractors: bool = False
 
+    def errors_allowed(self, prompts: int) -> int:
+        """Standard errors. Among several small groups whose scores swing, one is usually past the first by chance."""
+        return 2 if self.drops_distractors and prompts < _FEWEST_TO_GIVE_UP else 1
+
     def for_a_group(self, prompts: int) -> float:
         """Two standard errors of the swing are allowed where it is expected, and for a single prompt."""
         noise = 2 * _SWING / prompts**0.5 if self.drops_distractors or prompts == 1 else 0
@@ -119,7 +123,8 @@ def _within(results: Results, limit: Limit, margin: float) -> bool:
         return False
     losses = sum(len(part) * max(0, _loss(part, margin)) for part in _grouped(results, _kind).values())
     return losses / len(results) <= limit.points and all(
-        (len(part) < 3 or _loss(part, -1) <= limit.points) and _loss(part, 0) <= limit.for_a_group(len(part))
+        (len(part) < 3 or _loss(part, -limit.errors_allowed(len(part))) <= limit.points)
+        and _loss(part, 0) <= limit.for_a_group(len(part))
         for part in _groups(results).values()
     )
 
