@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from lazyllm_export.layer_kinds import layer_kinds
-from lazyllm_export.lowering import accumulate_in_float32, attention_settings, lower_attention, tune
+from lazyllm_export.lowering import attention_settings, lower_attention, tune
 from lazyllm_export.quantised_matmuls import quantise_matmuls
 from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_layer
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
@@ -59,9 +59,6 @@ class ModelGraphs:
             tune(traced.model, target)
         for kind, layer in self._layers.items():
             lower_attention(layer.model, target, self.shape, kind.sliding_window)
-        if (target, dtype) == ("tensorrt", "float16"):
-            for traced in self.head, *self._layers.values():
-                accumulate_in_float32(traced.model.graph)
 
     def layer(self, index: int) -> tuple[Traced, dict[str, str]]:
         """The graph of its kind, and the parameter that takes the place of each traced one."""

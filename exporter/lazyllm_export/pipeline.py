@@ -10,11 +10,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import NameFixPass
 from transformers import PreTrainedConfig
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.engines import build_engines, plan_build
 from lazyllm_export.fitting.fit import Fit
+from lazyllm_export.lowering import accumulate_in_float32
 from lazyllm_export.machine import Needs, choose_dtype, choose_target, require_disk, require_memory
 from lazyllm_export.model_graphs import ModelGraphs, refusing_failures
 from lazyllm_export.precision import Precision, block_bits
@@ -172,12 +174,12 @@ class _Export:
             quantisation = self._write_encoder(staging, self._encoder, quantisation)
         self._report("Embedding and head")
         own_names = {name: name for graph in (graphs.embedding, graphs.head) for name in graph.parameters}
-        outer = {"embedding": graphs.embedding, "head": self._precision.graph(graphs.head, own_names)}
+        outer = {"embedding": graphs.embedding, "head": self._for_target(self._precision.graph(graphs.head, own_names))}
         self._write_graphs(staging, outer, self._weights(own_names))
         for index in range(shape.layers):
             self._report(f"Layer {index}")
             layer, own_names = graphs.layer(index)
-            layer = self._precision.graph(layer, own_names)
+            layer = self._for_target(self._precision.graph(layer, own_names))
             self._write_graphs(staging, {layer_name(index): layer}, self._weights(own_names))
             if self._build:  # ONNX Runtime's back ends cut it from the layer themselves.
                 queries = queries_graph(ir.to_proto(layer.model))
@@ -219,9 +221,17 @@ class _Export:
         if quantisation:
             quantisation = replace(quantisation, kept=[*quantisation.kept, *encoder.smooth()])
         _write_config(self._checkpoint.whole_config, staging.path(WHOLE_CONFIG))
-        self._write_graphs(staging, {ENCODER: encoder.graph()}, encoder.weights())
+        self._write_graphs(staging, {ENCODER: self._for_target(encoder.graph())}, encoder.weights())
         encoder.check(staging.path(f"{ENCODER}.onnx"))
         return quantisation
+
+    def _for_target(self, traced: Traced) -> Traced:
+        """Last, since its casts would hide the matrices from quantisation."""
+        if (self._target, self._dtype) == ("tensorrt", "float16"):
+            traced = traced.copy()
+            accumulate_in_float32(traced.model.graph)
+            NameFixPass()(traced.model)
+        return traced
 
     def _weights(self, own_names: Mapping[str, str]) -> dict[str, tuple[str, Weight]]:
         """`own_names` gives the parameter that takes the place of each traced one."""

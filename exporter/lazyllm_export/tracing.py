@@ -26,6 +26,11 @@ class Traced:
     parameters: list[str]
     """Those names as they were traced, before any became quantised parts."""
 
+    def copy(self) -> "Traced":
+        self.model.graph.initializers.update(self.weights)
+        model = self.model.clone()
+        return Traced(model, {name: model.graph.initializers[name] for name in self.weights}, self.parameters)
+
 
 def trace_embedding(skeleton: Skeleton) -> Traced:
     token_ids, positions = (torch.zeros(3, dtype=torch.int64), "count"), (torch.arange(3.0), "count")

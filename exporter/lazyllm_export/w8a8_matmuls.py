@@ -1,7 +1,7 @@
 """Make a traced graph multiply int8 activations by int8 weights, as Q/DQ pairs, which both targets take."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -53,9 +53,7 @@ def matrix_groups(traced: Traced) -> list[list[Matrix]]:
 
 def with_w8a8_matmuls(traced: Traced, names: Collection[str]) -> Traced:
     """A copy, since layers of one kind may differ in which matrices are quantised."""
-    traced.model.graph.initializers.update(traced.weights)
-    model = traced.model.clone()
-    traced = replace(traced, model=model, weights={name: model.graph.initializers[name] for name in traced.weights})
+    traced = traced.copy()
     for group in _matmuls_by_input(traced).values():
         rounded = None
         for matrix, matmul in group.items():
@@ -68,7 +66,7 @@ def with_w8a8_matmuls(traced: Traced, names: Collection[str]) -> Traced:
                 scales = _add_part(traced, f"{matrix.name}.{SCALES}", ir.DataType.FLOAT, outputs)
                 _replace_matmul(matmul, weight, *rounded, codes, scales)
     for tidy in RemoveUnusedNodesPass(), NameFixPass():
-        tidy(model)
+        tidy(traced.model)
     return traced
 
 

@@ -60,7 +60,7 @@ def test_every_back_end_computes_the_stored_weights(precision, small, bundles, a
     expected = last_logits(with_stored_weights(small, folder), PROMPT)
     for llm, most_error in (LLM(folder), 0.04), (as_stored(folder), 0.04), (LLM(folder, backend="torch"), 1e-4):
         assert relative_error(llm.next_logits(PROMPT, "dense"), expected) < most_error
-    assert relative_error(expected, last_logits(load_model(small), PROMPT)) < 0.5
+    assert error_on(PROMPT, small, folder) < 0.5  # At every token, since a single one is too noisy.
     assert Diff(folder, str(small), None, None).compare(None, "paper").faults == []
 
 

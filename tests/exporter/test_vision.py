@@ -65,6 +65,7 @@ def test_targets_and_precisions(family, target, dtype, quantize, most_error, tmp
     assert max(error_of(checkpoint, folder), error_of(checkpoint, folder, backend="torch")) < most_error
     assert (folder / "encoder.engine").exists() == (target == "tensorrt")
     assert (b"fc1.weight.codes" in (folder / "encoder.safetensors").read_bytes()) == bool(quantize)
+    assert not quantize or Bundle(folder).manifest.quantisation.kept == []
 
 
 def test_the_decoder_is_held_to_its_checkpoint_by_diff(vision):

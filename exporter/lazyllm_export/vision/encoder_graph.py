@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 
-from lazyllm_export.lowering import accumulate_in_float32, tune
+from lazyllm_export.lowering import tune
 from lazyllm_export.tracing import MARKER_DOMAIN, Traced, attention_marker, trace
 from lazyllm_runtime.backends.torch.delegated_attention import IMPLEMENTATION, attending_with
 from lazyllm_runtime.backends.torch.encoder import encoder_parameters, tile_features
@@ -47,8 +47,6 @@ def trace_encoder(config: PreTrainedConfig, vision: Vision, target: str, dtype: 
     for marker in [node for node in traced.model.graph if node.domain == MARKER_DOMAIN]:
         _lower_attention(marker, target)
     traced.model.opset_imports.pop(MARKER_DOMAIN, None)
-    if (target, dtype) == ("tensorrt", "float16"):
-        accumulate_in_float32(traced.model.graph)
     NameFixPass()(traced.model)
     return traced
 

@@ -73,6 +73,8 @@ def _expanded(stored: dict[str, dict[str, Any]]) -> Iterator[tuple[str, tuple[st
         if table.shape != (len(indices), 2 ** indices.shape[1]):
             raise ValueError(f"{matrix}.{TABLE} has the shape {[*table.shape]}, which does not suit {matrix}.{INDICES}")
         is_codes = dtype == "int8"
+        if is_codes and read(f"{matrix}.smoothing")[1].size != indices.shape[2] * COLUMNS_A_BYTE:
+            raise ValueError(f"{matrix}.{INDICES} has the wrong number of columns")
         if is_codes and not -MOST_WEIGHT <= table.min() <= table.max() <= MOST_WEIGHT:
             raise ValueError(f"{matrix}.{TABLE} has a code outside -{MOST_WEIGHT}..{MOST_WEIGHT}")
         if part == TABLE:
