@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from PIL import Image
 
 import lazyllm_export
 import lazyllm_runtime
@@ -66,6 +67,22 @@ def test_a_w8a8_bundle_gives_the_same_tokens():
     assert (logits.argmax(), logits.max()) == (5, pytest.approx(6.28, abs=0.15))
 
 
+def test_a_bundle_with_palettes_and_streams_gives_the_same_tokens():
+    folder, text = Path(__file__).parent / "fixtures" / "palette3", "Palettes keep their meaning."
+    out = LLM(folder, backend="torch").generate(text, 8, "dense", speculate="streams")
+    assert out.token_ids == [226, 244, 181, 21, 95, 95, 116, 123]
+    assert LLM(folder).next_logits(text, "dense")[226] == pytest.approx(2.96, abs=0.15)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_a_vision_bundle_with_registers_gives_the_same_tokens(backend):
+    llm, picture = LLM(Path(__file__).parent / "fixtures" / "vision", backend=backend), Image.radial_gradient("L")
+    parts = [{"type": "image", "image": picture.resize((60, 30))}, {"type": "text", "text": "What?"}]
+    messages = [{"role": "user", "content": parts}]
+    assert llm.generate(messages, 8, "dense").token_ids == [62, 155, 62, 21, 232, 50, 59, 21]
+    assert llm.generate(messages, 8, "registers").token_ids == [232, 155, *[47] * 6]
+
+
 def test_a_version_1_document_cache_gives_the_same_tokens():
     fixtures = Path(__file__).parent / "fixtures"
     documents, cache = ["Owls hunt.", "Tea is hot."], fixtures / "documents_v1.safetensors"
@@ -114,7 +131,7 @@ def test_public_names():
         "route reused_layers",
         Cut: "layer keep",
         Policy: "cuts scorers protect_first protect_last revive min_keep min_prompt_tokens critiprefill taper_from "
-        "routing",
+        "routing images",
         Scorer: "kind heads window pool shift weight",
     }.items():
         assert [field.name for field in fields(kind)][: len(names.split())] == names.split()
@@ -139,6 +156,7 @@ def test_public_names():
         (LLM.close, "self", ""),
         (LLM.next_logits, "self prompt policy", ""),
         (lazyllm_export.export, "model out", "revision target dtype quantize max_context force progress threads"),
+        (lazyllm_export.export, "model out", "fit_text time_budget"),
     ],
 )
 def test_public_arguments(function, positional, keywords):
@@ -152,7 +170,9 @@ def test_public_arguments(function, positional, keywords):
         (export_bundle, "model out revision target dtype quantize max-context no-calibrate force threads"),
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
         (run_prompt, "backend device threads explain system messages query special-tokens-in-messages"),
-        (run_prompt, "speculate"),
+        (run_prompt, "speculate image detail"),
+        (export_bundle, "fit-text time-budget"),
+        (train_bundle, "images detail"),
         (bench_bundle, "speculate"),
         (serve_bundle, "cors-origin documents-cache documents-cache-mb"),
         (train_bundle, "prompts tasks time-budget device threads"),

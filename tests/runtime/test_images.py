@@ -14,10 +14,12 @@ from hypothesis import given, settings, strategies
 from PIL import Image
 
 from lazyllm_export.vision.pictures import drawn_picture
-from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime import LLM, Cut, LazyLLMError, Policy
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_runtime.vision.tiling import normalised
+from lazyllm_tools.calibration.search import Fit
+from lazyllm_tools.calibration.storage import store
 from lazyllm_tools.eval_command import evaluate_bundle
 from lazyllm_tools.run_command import run_prompt
 from tests.engines import backend_of, tune
@@ -174,12 +176,11 @@ def test_visual_tokens_are_pruned_and_revived_as_the_same_states_of_text_would_b
     assert prefill[-1] < 16 and with_image.stats.prompt_computed > np.mean(prefill) / prefill[0]
 
 
-def test_a_calibrated_default_prunes_text_and_not_pictures(vision_copy):
-    manifest = json.loads((path := vision_copy / "manifest.json").read_text())
-    manifest["policies"] = {"default": {"policy": {"cuts": [{"layer": 1, "keep": 0.5}]}, "measured": {}}}
-    path.write_text(json.dumps(manifest))
+@pytest.mark.parametrize(("saw_images", "route"), [(False, "dense"), (True, "cuts")])
+def test_a_calibrated_default_prunes_pictures_only_if_it_was_fitted_to_some(vision_copy, saw_images, route):
+    store(Bundle(vision_copy), {"default": Fit(Policy([Cut(1, 0.5)]))}, "records", saw_images)
     outs = LLM(vision_copy).generate_batch([chat("A few words"), chat(picture(), "?")], 2)
-    assert [each.stats.route for each in outs] == ["cuts", "dense"]
+    assert [each.stats.route for each in outs] == ["cuts", route]
 
 
 def test_the_server_takes_data_urls_only(vision, tmp_path):

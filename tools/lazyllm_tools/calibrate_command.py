@@ -64,12 +64,12 @@ def calibrate_bundle(
     with progress_bar() as progress:
         budget = Budget(require_number("--time-budget", time_budget), progress)
         calibrator = Calibrator(bundle, load, on_cpu, budget)
+        records = read_data(bundle, [prompts], tasks, None, need_answers=False).records if prompts else []
         if prompts is None:
             fits = calibrator.fit_to_probes()
         else:
-            records = read_data(bundle, [prompts], tasks, None, need_answers=False).records
             fits = {name: calibrator.fit_to_records(name, records, max_loss)}
-    store(bundle, fits, prompts.name if prompts else "probes")
+    store(bundle, fits, prompts.name if prompts else "probes", any(each.read_with_images for each in records))
     print_fits(fits)
     print(f"Stored {' and '.join(map(repr, fits))} in {folder} after {budget.spent_s:.0f} s; choose with --policy.")
 

@@ -80,10 +80,9 @@ def _from_string(text: str, manifest: Manifest) -> Policy:
 
 
 def _stored(name: str, manifest: Manifest) -> Policy:
-    """Calibration probes only text, so what it stores prunes no prompt with an image."""
+    """Unless it was fitted to prompts with images, it prunes none."""
     try:
-        policy = policy_from_json(manifest.policies[name].policy)
-        return replace(policy, images=DENSE) if manifest.vision else policy
+        return policy_from_json(({"images": DENSE} if manifest.vision else {}) | manifest.policies[name].policy)
     except LazyLLMError as error:
         raise LazyLLMError(f"the bundle's policy {name!r} is unusable: {error}; run lazyllm-calibrate") from None
 

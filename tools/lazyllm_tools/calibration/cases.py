@@ -117,7 +117,8 @@ class RecordCase(Case):
     """Scored by the task's metric, or with no answers by likeness to the dense model's output, which runs first."""
 
     def __init__(self, model: Model, record: Record) -> None:
-        self.kind, self.shape, self.prompt = record.dataset, record.shape, record.prompt.tolist()
+        self.kind, self.shape = record.dataset, record.shape
+        self.prompt = record.read_with_images() if record.read_with_images else record.prompt.tolist()
         self._model, self._record = model, record
         self._dense_text = ""
 

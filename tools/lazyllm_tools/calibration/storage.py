@@ -19,10 +19,10 @@ def require_writable(bundle: Bundle) -> None:
         raise LazyLLMError(f"{bundle.folder} is read-only, so nothing can be stored in it")
 
 
-def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str) -> None:
+def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str, saw_images: bool = False) -> None:
     stored = {
         name: StoredPolicy(
-            policy_to_json(fit.policy),
+            policy_to_json(fit.policy) | ({"images": fit.policy.images} if saw_images else {}),
             {
                 "fitted_to": fitted_to,
                 "held_out": [asdict(row) for row in fit.held_out],

@@ -192,3 +192,10 @@ def _texts(fields: Mapping[str, Any], name: str) -> list[str]:
     if value is not None and not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
         raise LazyLLMError(f"{name!r} must be a list of strings, not {reprlib.repr(value)}")
     return value or []
+
+
+def text_prompts(records: Sequence[Record], user: str) -> list[list[int]]:
+    for record in records:
+        if record.read_with_images:
+            raise LazyLLMError(f"{record.where} has images, and {user} takes text alone")
+    return [record.prompt.tolist() for record in records]
