@@ -48,7 +48,7 @@ def main() -> None:
             asked = {"dataset": kind, "images": [f"{number}.png"], "detail": "low", "prompt": question}
             records.append(json.dumps(asked | {"answers": [answers[kind]]}))
     (options.folder / "records.jsonl").write_text("\n".join(records) + "\n")
-    tasks = {kind: {"metric": "contains", "max_new_tokens": 16} for kind in QUESTIONS}
+    tasks = {kind: {"metric": "answer_recall", "max_new_tokens": 16} for kind in QUESTIONS}
     (options.folder / "tasks.json").write_text(json.dumps(tasks))
 
 

@@ -80,7 +80,7 @@ def test_a_vision_bundle_with_registers_gives_the_same_tokens(backend):
     parts = [{"type": "image", "image": picture.resize((60, 30))}, {"type": "text", "text": "What?"}]
     messages = [{"role": "user", "content": parts}]
     assert llm.generate(messages, 8, "dense").token_ids == [62, 155, 62, 21, 232, 50, 59, 21]
-    assert llm.generate(messages, 8, "registers").token_ids == [232, 155, *[47] * 6]
+    assert llm.generate(messages, 8, "registers").token_ids == [232, 11, 47, 195, 242, 47, 195, 242]
 
 
 def test_a_version_1_document_cache_gives_the_same_tokens():

@@ -33,7 +33,8 @@ def masked_reference(own, messages, answer):
         rows.append(state)
         kinds.append("visual" if token == own.model.config.image_token_id else "text")
         if kinds[-16:] == ["visual"] * 16:
-            rows, kinds = [*rows, *ON_TORCH.vectors], kinds + ["register"] * COUNT
+            means = torch.stack([part.mean(0) for part in torch.stack(rows[-16:]).split([6, 5, 5])])
+            rows, kinds = [*rows, *ON_TORCH.vectors + means], kinds + ["register"] * COUNT
     hidden = torch.cat([torch.stack(rows), decoder.embed_tokens(torch.tensor(answer[:-1]))])
     kinds = np.array(kinds + ["text"] * (len(answer) - 1))
     angles = decoder.rotary_emb(hidden, torch.arange(len(hidden))[None])

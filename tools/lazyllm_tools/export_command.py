@@ -62,7 +62,7 @@ def export_bundle(
             force=force,
             progress=progress,
             threads=threads,
-            fit_text=fit_text and read_text(fit_text, str(fit_text), _MOST_FIT_CHARACTERS),
+            fit_text=read_text(fit_text, str(fit_text), _MOST_FIT_CHARACTERS) if fit_text else None,
             time_budget=time_budget,
         )
     print(f"Exported {model} to {out}", file=sys.stderr)

@@ -32,7 +32,7 @@ class InputStatistics:
 
     def corrected(self, weight: Tensor) -> Tensor:
         """The matrix that, by least squares, gives the exact output from the input as it is."""
-        change = weight @ self._drift @ self._factor.T @ self._factor
+        change: Tensor = weight @ self._drift @ self._factor.T @ self._factor
         return weight + change[:, self._order.argsort()]
 
     def rounded(self, weight: Tensor, nearest: Callable[[int, Tensor], Tensor]) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,7 @@ from lazyllm_runtime.bundle.quantisation import BLOCK, CODES, SCALES
 Parts = dict[str, Tensor]
 """A matrix's stored tensors, each with a row for an output."""
 
-_OUTER_BITS = 4
-"""The head's and the embedding's errors reach the logits undiluted."""
+_EMBEDDING_BITS = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Format(ABC):
         """In float32, and in the checkpoint's shape."""
 
     def fit_embedding(self, rows: Tensor) -> Parts:
-        return embedding_parts(rows, _OUTER_BITS, self.dtype)
+        return embedding_parts(rows, _EMBEDDING_BITS, self.dtype)
 
     def as_seen(self, name: str, rows: Tensor) -> Tensor:
         """The input as the stored matrix gets it."""
@@ -77,7 +76,8 @@ class Palettes(Format):
     outer: Collection[str]
 
     def fit(self, name: str, weight: Tensor, inputs: InputStatistics) -> tuple[Parts, Palette]:
-        palette = Palette.fitted(weight, self.smoothing[name], inputs, _OUTER_BITS if name in self.outer else self.bits)
+        bits = self.bits + (name in self.outer)  # The head's errors reach the logits undiluted.
+        palette = Palette.fitted(weight, self.smoothing[name], inputs, bits)
         return palette.parts(), palette
 
     def matrix(self, name: str, parts: Parts) -> Tensor:

@@ -1,4 +1,4 @@
-"""A W8A8 matrix whose rows each have only 8 or 16 different codes."""
+"""A W8A8 matrix whose rows each have only 8, 16 or 32 different codes."""
 
 from dataclasses import dataclass
 

@@ -68,8 +68,8 @@ def _expanded(stored: dict[str, dict[str, Any]]) -> Iterator[tuple[str, tuple[st
             yield name, read(name)
             continue
         (index_type, indices), (dtype, table) = read(f"{matrix}.{INDICES}"), read(f"{matrix}.{TABLE}")
-        if index_type != "uint8" or indices.ndim != 3 or indices.shape[1] not in (3, 4):
-            raise ValueError(f"{matrix}.{INDICES} is not three or four planes of bits")
+        if index_type != "uint8" or indices.ndim != 3 or indices.shape[1] not in (3, 4, 5):
+            raise ValueError(f"{matrix}.{INDICES} is not three to five planes of bits")
         if table.shape != (len(indices), 2 ** indices.shape[1]):
             raise ValueError(f"{matrix}.{TABLE} has the shape {[*table.shape]}, which does not suit {matrix}.{INDICES}")
         is_codes = dtype == "int8"

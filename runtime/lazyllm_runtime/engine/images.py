@@ -3,21 +3,24 @@
 import numpy as np
 
 from lazyllm_runtime.backends.adapters import Adapters
-from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.backends.memory import Indices, Memory
 from lazyllm_runtime.cache.aux_cache import AuxCache
 from lazyllm_runtime.engine.work import Computation, TileWork
-from lazyllm_runtime.vision.registers import VisualLayout
+from lazyllm_runtime.vision.registers import VisualLayout, starting_states
 
 
-def embed_images(visual: VisualLayout, aux_cache: AuxCache, reused_tokens: int) -> Computation[None]:
+def embed_images(visual: VisualLayout, aux_cache: AuxCache, reused_tokens: int, memory: Memory) -> Computation[None]:
     """Replace the placeholders' states. The encoder skips a tile that the prefix cache had."""
     for tile in visual.tiles:
-        if (start := max(tile.tokens.start, reused_tokens)) < tile.tokens.stop:
-            features = (yield TileWork(tile.pixels)) if tile.features is None else tile.features
-            aux_cache.states[start : tile.tokens.stop] = features[start - tile.tokens.start :]
-        own = visual.registers_of(tile)
-        if visual.registers and (start := max(own.start, reused_tokens)) < own.stop:
-            aux_cache.states[start : own.stop] = visual.registers.vectors[start - own.start :]
+        if (registers := visual.registers_of(tile)).stop <= reused_tokens:
+            continue
+        features = (yield TileWork(tile.pixels)) if tile.features is None else tile.features
+        parts = {tile.tokens: features}
+        if visual.registers:
+            parts[registers] = starting_states(visual.registers, features, memory)
+        for tokens, states in parts.items():
+            start = max(tokens.start, reused_tokens)
+            aux_cache.states[start : tokens.stop] = states[start - tokens.start :]
 
 
 def adapting(visual: VisualLayout | None, chunk: Indices) -> tuple[Adapters, Indices] | None:

@@ -64,7 +64,7 @@ class Sequence:
             return self._first_logits
         self._append(token_ids, drafted)
         if self._prefilling and self.prompt.visual:
-            yield from embed_images(self.prompt.visual, self.caches.aux_cache, self.reused_tokens)
+            yield from embed_images(self.prompt.visual, self.caches.aux_cache, self.reused_tokens, self.backend.memory)
         depth = self.depth[: self.length]
         # 1. Select every token.
         selected = np.ones(self.length, np.bool_)

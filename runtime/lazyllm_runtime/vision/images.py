@@ -35,7 +35,7 @@ class Picture:
         if fields.get("detail") not in (None, *DETAILS):
             raise LazyLLMError(f"the detail of {name} must be auto, high or low, not {reprlib.repr(fields['detail'])}")
         self.is_coarse = fields.get("detail") == "low"
-        self._name = f"the image {source}" if isinstance(source, str | os.PathLike) else name
+        self._name = f"the image {source!s}" if isinstance(source, str | os.PathLike) else name
         with self._explaining_failures():
             self._image = source if isinstance(source, Image.Image) else self._opened(source)
         self.size = width, height = self._image.size

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.adapters import Adapters
-from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.backends.memory import Array, Indices, Memory
 from lazyllm_runtime.vision.visual_prompt import Tile
 
 _VISUAL_LAYERS = 3
@@ -17,6 +17,18 @@ _VISUAL_LAYERS = 3
 def visual_layers(layer_count: int) -> int:
     """How many the visual tokens pass."""
     return min(_VISUAL_LAYERS, layer_count - 1)
+
+
+def starting_states(registers: Adapters, features: Array, memory: Memory) -> Array:
+    """[registers, hidden] Each is its vector plus the mean of its share of a tile's features.
+
+    The paper has only the vectors, but three frozen layers learn to gather little into those.
+    """
+    count, wide = len(registers.vectors), memory.zeros(tuple(features.shape), "float32")
+    wide[:] = features
+    shares = np.arange(len(features)) * count // len(features) == np.arange(count)[:, None]
+    means = shares / shares.sum(1, keepdims=True).clip(1)
+    return registers.vectors + memory.array(means.astype(np.float32)) @ wide
 
 
 @dataclass(frozen=True)

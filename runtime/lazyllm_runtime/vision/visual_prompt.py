@@ -74,7 +74,9 @@ def with_pictures(
         picture = next(remaining)
         image = picture.decoded()
         grid = grid_of(image.size, vision, picture.is_coarse)
-        own = tokenizer.encode(placeholders(grid, vision, tokenizer.id_to_token(token)), add_special_tokens=False).ids
+        own = tokenizer.encode(
+            placeholders(grid, vision, tokenizer.id_to_token(token) or ""), add_special_tokens=False
+        ).ids
         starts = [len(expanded) + place for place, each in enumerate(own) if each == token][:: vision.tile_tokens]
         for start, pixels_of_tile in zip(starts, tiles_of(image, grid, vision), strict=True):
             tiles.append(Tile(range(start, start + vision.tile_tokens), pixels_of_tile, grid))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_runtime.backends.torch.attention import masked_attention
+from lazyllm_runtime.backends.torch.memory import TorchMemory
 from lazyllm_runtime.cache.slot_index import visible_slots
-from lazyllm_runtime.vision.registers import VisualLayout, visual_layers
+from lazyllm_runtime.vision.registers import VisualLayout, starting_states, visual_layers
 from lazyllm_runtime.vision.visual_prompt import Tile
 from lazyllm_tools.training.frozen_model import FrozenModel
 
@@ -50,7 +51,7 @@ class RegisterModel(FrozenModel):
         )
         hidden = self._skeleton.embed(token_ids, positions.float()).float()
         hidden[is_visual] = features.flatten(0, 1).to(hidden)
-        hidden[is_register] = registers.vectors.repeat(len(tiles), 1)
+        hidden[is_register] = torch.cat([starting_states(registers, each, TorchMemory(device)) for each in features])
         cut, layer_count = visual_layers(len(self._windows)), len(self._windows)
         for layers in range(cut), range(cut, layer_count):
             if layers.start:

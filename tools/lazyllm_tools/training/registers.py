@@ -26,7 +26,7 @@ from lazyllm_tools.training.storage import as_arrays, store_addition
 
 REGISTERS_A_TILE, RANK, ANSWER_TOKENS = 8, 16, 16
 _QUESTIONS_A_PICTURE, _HELD_OUT = 3, 16
-_ANSWERING, _LEARNING = 0.4, 0.97
+_ANSWERING, _LEARNING = 0.5, 0.97
 """Where each ends, as a share of the budget."""
 _LEARNING_RATE = 4e-3
 
@@ -100,8 +100,8 @@ def _learn(
         features.shape[1],
         torch.Generator().manual_seed(0),
     )
-    start = features[torch.randint(len(features), (REGISTERS_A_TILE,), generator=seeded)] / (4 * size)
-    initial = start, torch.randn(layers, width, RANK, generator=seeded), torch.zeros(layers, RANK, width)
+    down = torch.randn(layers, width, RANK, generator=seeded)
+    initial = torch.zeros(REGISTERS_A_TILE, width), down, torch.zeros(layers, RANK, width)
     vectors, down, up = resumed_parameters(run, initial, device)
 
     def registers() -> Adapters:
