@@ -95,7 +95,7 @@ def export(
     if not isinstance(fit_text, str | None):
         raise LazyLLMError(f"fit_text must be the text itself, not {type(fit_text).__name__}")
     if time_budget is not None and require_number("time_budget", time_budget) <= 0:
-        raise LazyLLMError(f"time_budget must be above 0 seconds, not {time_budget}")
+        raise LazyLLMError(f"the time budget must be above 0 seconds, not {time_budget}")
     usual_threads = torch.get_num_threads()
     torch.set_num_threads(usual_threads if threads is None else require_integer("threads", threads, 1, MAX_THREADS))
     try:

@@ -86,9 +86,17 @@ def test_rotation_transparency_and_grey_are_read_as_by_transformers(vision, fami
     transparent = Image.merge("RGBA", [*SAMPLE.split(), SAMPLE.convert("L")])
     files = [*map(turned, range(1, 9)), encoded(transparent), encoded(transparent, "WEBP"), encoded(SAMPLE, "BMP")]
     files += [encoded(transparent.convert(mode)) for mode in ("L", "LA", "1", "P")]
-    files += [encoded(SAMPLE.convert("CMYK"), "JPEG"), encoded(SAMPLE.convert("L").convert("I;16"))]
+    files += [encoded(SAMPLE.convert("CMYK"), "JPEG")]
     for content in *files, encoded(SAMPLE, "GIF", save_all=True, append_images=[SAMPLE.rotate(90)]):
         assert_read_alike(vision(family), image_part(content))
+
+
+def test_sixteen_bit_grey_is_read_as_its_eight_bits(vision):
+    grey = SAMPLE.convert("L")
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    np.testing.assert_array_equal(
+        *(vision("llava").llm.next_logits(chat(image_part(encoded(each)), "?")) for each in (grey, deep))
+    )
 
 
 def test_a_path_bytes_and_a_pil_image_are_as_a_data_url(vision, tmp_path):
@@ -109,7 +117,9 @@ def by_url(url):
         ([by_url("http://127.0.0.1:9/a.png")], "no address is fetched"),
         ([by_url(__file__)], "no path opened"),
         ([by_url("data:image/png;base64,@@")], "not valid base64"),
-        ([{"type": "image_url"}], "image 1 must be an object"),
+        ([{"type": "image_url"}], "image 1 lacks the field 'image_url'"),
+        ([picture() | {"detail": "low"}], "unknown field 'detail'"),
+        ([{"type": "image", "image": "http://127.0.0.1:9/a.png"}], "must be a file here"),
         ([picture(), image_part(b"")], "image 2 is damaged, or in none of the formats"),
         ([image_part(encoded(SAMPLE, "TIFF"))], "in none of the formats JPEG, PNG"),
         ([image_part(encoded(SAMPLE)[:900])], "cannot read image 1: .*truncated"),

@@ -126,6 +126,7 @@ def test_training_resumes_learns_and_changes_the_bundle_only_at_its_end(vision_c
     (folder := tmp_path / "pictures").mkdir()
     for seed in range(8):
         drawn_picture(40, 40, seed).save(folder / f"{seed}.JPG")
+    (folder / "cut.jpg").write_bytes((folder / "0.JPG").read_bytes()[:-200])
     (folder / "._0.JPG").write_bytes(b"Left by a Mac")
     before, losses, divergence = (vision_copy / "manifest.json").read_bytes(), [], training._divergence
     with pytest.raises(LazyLLMError, match="run lazyllm-train registers"):

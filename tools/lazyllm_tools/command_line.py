@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields
@@ -19,7 +20,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from lazyllm_runtime import Completion, LazyLLMError, __version__
 
-BundleArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle made by lazyllm-export.")]
+
+def _not_a_checkpoint(folder: Path) -> Path:
+    refuse_checkpoint(str(folder), folder)
+    return folder
+
+
+BundleArgument = Annotated[
+    Path, typer.Argument(callback=_not_a_checkpoint, metavar="DIR", help="A bundle made by lazyllm-export.")
+]
 BundleOrHubArgument = Annotated[
     Path, typer.Argument(metavar="DIR", help="A bundle made by lazyllm-export: its folder, or its id on the Hub.")
 ]
@@ -57,6 +66,7 @@ def run_command(command: Callable[..., None], example: str, notes: str = "") -> 
         sys.stdout.reconfigure(errors="backslashreplace")  # A model can say what a terminal cannot show.
     logging.basicConfig(format="note: %(message)s")
     logging.getLogger("lazyllm_export").setLevel(logging.INFO)  # It says what it chose.
+    warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that we go on to refuse.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():

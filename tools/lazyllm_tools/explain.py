@@ -68,7 +68,7 @@ def write_explanation(path: Path, model: Model, seen: Depths, completion: Comple
         policy=policy,
         reason=seen.reason,
         stats=completion.stats,
-        prefill_share=sum(prefill_depths) / (layers * len(prefill_depths)),
+        prefill_share=np.mean(completion.stats.prefill_tokens_per_layer) / completion.stats.prompt_tokens,
         # Evenly by rank: cuts that are a layer apart must still look different.
         shades={depth: rank / (len(depths) - 1) if len(depths) > 1 else 1 for rank, depth in enumerate(depths)},
         prompt=zip(texts, prefill_depths, strict=False),

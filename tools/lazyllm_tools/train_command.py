@@ -56,8 +56,10 @@ def train_bundle(
 
     if tasks and (not prompts or addition == REGISTERS):
         raise LazyLLMError("--tasks goes with --prompts, for streams")
-    if (addition == REGISTERS) != bool(images) or (detail and not images):
-        raise LazyLLMError("registers need --images, and only they take it or --detail")
+    if addition == REGISTERS and not images:
+        raise LazyLLMError("registers need --images, a folder of pictures")
+    if addition == STREAMS and (images or detail):
+        raise LazyLLMError("--images and --detail are for registers, not streams")
     bundle, budget_s = Bundle(folder), require_number("--time-budget", time_budget)
     if images and not bundle.manifest.vision:
         raise LazyLLMError("registers are for pictures, and this bundle's model reads only text")
@@ -91,7 +93,7 @@ def _of_streams(measured: dict[str, Any]) -> tuple[str, str]:
     return (
         f"On {measured['held_out_prompts']} held-out prompts, the streams give {a_pass['streams']:.2f} tokens a pass "
         f"against prompt lookup's {a_pass['lookup']:.2f}, and decode {measured['speedup_over_lookup']:.2f}x as fast.",
-        "They are now used by default." if pays else "They do not pay, so they are used only with speculate='streams'.",
+        "They are now used by default." if pays else "They do not pay, so they are used only with --speculate streams.",
     )
 
 

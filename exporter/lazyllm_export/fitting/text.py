@@ -31,7 +31,7 @@ def given_tokens(text: str, tokenizer: Any, shape: ModelShape) -> Tensor:
     if (count := len(tokens) // length) < _FEWEST_SEQUENCES:
         raise LazyLLMError(
             f"the text to fit on has {len(tokens)} tokens, and needs at least {_FEWEST_SEQUENCES * length}; "
-            f"{_SEQUENCES * length} are used"
+            f"up to {_SEQUENCES * length} are used"
         )
     rows = torch.tensor(tokens[: count * length]).view(count, length)
     rows = rows[torch.linspace(0, count - 1, min(count, _SEQUENCES)).round().long()]

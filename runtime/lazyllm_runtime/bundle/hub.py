@@ -19,16 +19,21 @@ def find_bundle(path: str | os.PathLike[str], manifest_only: bool = False) -> Pa
     name = require_path("the bundle folder", path)
     on_hub = (found := _HUB_ID.fullmatch(name)) is not None and not os.path.lexists(found[1])
     folder = _download(name, None, [MANIFEST_NAME, *_CHECKPOINT_FILES]) if on_hub else Path(name)
-    if not os.path.lexists(folder / MANIFEST_NAME):
-        command = f"lazyllm-export --model {shlex.quote(name)} --out engines/"
-        has_config = any(os.path.lexists(folder / each) for each in _CHECKPOINT_FILES)
-        if name.lower() in ALIASES or (has_config and not any(folder.glob("layer_*.onnx"))):
-            raise LazyLLMError(f"{name} is a checkpoint, not a bundle; make one with: {command}")
-        if on_hub:
-            raise LazyLLMError(f"no usable bundle in {name} on the Hub: it has no {MANIFEST_NAME}")
+    refuse_checkpoint(name, folder)
+    if on_hub and not os.path.lexists(folder / MANIFEST_NAME):
+        raise LazyLLMError(f"no usable bundle in {name} on the Hub: it has no {MANIFEST_NAME}")
     if on_hub and not manifest_only:  # The cache names a snapshot by its commit.
         _download(name, folder.name, [file.name for file in Bundle(folder).manifest.files.values()])
     return folder
+
+
+def refuse_checkpoint(name: str, folder: Path) -> None:
+    if os.path.lexists(folder / MANIFEST_NAME):
+        return
+    has_config = any(os.path.lexists(folder / each) for each in _CHECKPOINT_FILES)
+    if name.lower() in ALIASES or (has_config and not any(folder.glob("layer_*.onnx"))):
+        command = f"lazyllm-export --model {shlex.quote(name)} --out engines/"
+        raise LazyLLMError(f"{name} is a checkpoint, not a bundle; make one with: {command}")
 
 
 def _download(hub_id: str, commit: str | None, names: list[str]) -> Path:

@@ -135,7 +135,9 @@ def _options(body: GenerationBody, manifest: Manifest) -> RequestOptions:
 def _part(part: Part, name: str, manifest: Manifest) -> dict[str, Any]:
     """It is never of the library's type "image", which takes a path."""
     if part.type == "image_url" and not manifest.vision:
-        raise unsupported(f"{name}.type", "an image, for this model, which reads only text,")
+        raise ApiError(
+            400, f"{name} is an image, but this model reads only text", f"{name}.type", "unsupported_parameter"
+        )
     if getattr(part, part.type) is None:
         raise missing(f"{name}.{part.type}")
     if part.text is not None and part.image_url:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from lazyllm_runtime.errors import LazyLLMError, require_fields, require_path
@@ -19,6 +20,11 @@ MAX_BYTES, MAX_PIXELS, MAX_ASPECT = 2**26, 2**26, 100
 DETAILS = "auto", "high", "low"
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_ADDRESS = re.compile(r"(https?|file):/|data:image/", re.IGNORECASE)
+
+
+class UnreadableImageError(LazyLLMError):
+    pass
 
 
 class Picture:
@@ -26,7 +32,7 @@ class Picture:
 
     def __init__(self, part: Mapping[str, Any], name: str) -> None:
         if part["type"] == "image_url":
-            given = part.get("image_url")
+            given = require_fields(name, part, ["type", "image_url"], [])["image_url"]
             fields = require_fields(name, {"url": given} if isinstance(given, str) else given, ["url"], ["detail"])
             source = _data_of(fields["url"], name)
         else:
@@ -35,11 +41,19 @@ class Picture:
         if fields.get("detail") not in (None, *DETAILS):
             raise LazyLLMError(f"the detail of {name} must be auto, high or low, not {reprlib.repr(fields['detail'])}")
         self.is_coarse = fields.get("detail") == "low"
-        self._name = f"the image {source!s}" if isinstance(source, str | os.PathLike) else name
+        self._name = name
+        if isinstance(source, str | os.PathLike):
+            self._name = f"the image {require_path(name, source)[:200]}"
+            if _ADDRESS.match(str(source)):
+                raise LazyLLMError(
+                    f"{name} must be a file here; no address is fetched, and a data: URL is an image_url"
+                )
         with self._explaining_failures():
             self._image = source if isinstance(source, Image.Image) else self._opened(source)
         self.size = width, height = self._image.size
-        if not 0 < width * height <= MAX_PIXELS:
+        if not width * height:
+            raise LazyLLMError(f"{self._name} has no pixels")
+        if width * height > MAX_PIXELS:
             raise LazyLLMError(f"{self._name} has {width} x {height} pixels, and the limit is {MAX_PIXELS:,} in all")
         if max(self.size) > MAX_ASPECT * min(self.size):
             raise LazyLLMError(f"{self._name} is {width} x {height}; one side may be {MAX_ASPECT} times the other")
@@ -49,13 +63,15 @@ class Picture:
         with self._explaining_failures():
             upright = ImageOps.exif_transpose(self._image)
             upright.info.pop("transparency", None)  # Or Pillow warns that it is dropped.
+            if upright.mode.startswith("I;16"):  # Pillow would clip it to white.
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
             return upright.convert("RGB")
 
     def _opened(self, source: object) -> Image.Image:
         if not isinstance(source, bytes | str | os.PathLike):
             raise LazyLLMError(f"{self._name} must be a path, bytes or a PIL image, not {type(source).__name__}")
         if not isinstance(source, bytes):
-            with Path(require_path("an image", source)).open("rb") as file:
+            with Path(source).open("rb") as file:
                 source = file.read(MAX_BYTES + 1)
         if len(source) > MAX_BYTES:
             raise LazyLLMError(f"{self._name} is over the limit of {MAX_BYTES >> 20} MB")
@@ -72,7 +88,9 @@ class Picture:
         except Image.DecompressionBombError:
             raise LazyLLMError(f"{self._name} is over the limit of {MAX_PIXELS:,} pixels") from None
         except Exception as error:  # A damaged file raises whatever its decoder happens to.
-            raise LazyLLMError(f"cannot read {self._name}: {getattr(error, 'strerror', None) or error}") from None
+            raise UnreadableImageError(
+                f"cannot read {self._name}: {getattr(error, 'strerror', None) or error}"
+            ) from None
 
 
 def _data_of(url: object, name: str) -> bytes:

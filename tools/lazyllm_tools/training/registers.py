@@ -1,6 +1,7 @@
 """Train a bundle's registers by distillation from its own dense answers on the user's pictures, and store them."""
 
 import gc
+import logging
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,11 +19,14 @@ from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.text.content_parts import user_message
+from lazyllm_runtime.vision.images import UnreadableImageError
 from lazyllm_runtime.vision.visual_prompt import VisualPrompt, tiles_in
 from lazyllm_tools.training.learning import learn, resumed_parameters
 from lazyllm_tools.training.register_model import Example, RegisterModel
 from lazyllm_tools.training.run import TrainingRun
 from lazyllm_tools.training.storage import as_arrays, store_addition
+
+logger = logging.getLogger("lazyllm_tools")
 
 REGISTERS_A_TILE, RANK, ANSWER_TOKENS = 8, 16, 16
 _QUESTIONS_A_PICTURE, _HELD_OUT = 3, 16
@@ -48,13 +52,7 @@ def train_registers(
     with TrainingRun(bundle, REGISTERS, data, budget_s, progress) as run:
         examples: list[Example] = run.state.setdefault("examples", [])
         if "parameters" not in run.state:
-            model = load()
-            while len(examples) < len(pictures) and (len(examples) < 2 or run.share_spent < _ANSWERING):
-                run.tick(f"Answering on pictures ({len(examples)} so far)")
-                asked = random.Random(len(examples)).sample(questions, min(len(questions), _QUESTIONS_A_PICTURE))
-                examples.append(_example(model, pictures[len(examples)], asked, detail))
-            model.engine.close()
-            del model
+            _answer(load(), pictures, questions, detail, run)
         gc.collect()  # The engine and the trainer each hold the whole model.
         held_out, student = max(1, min(_HELD_OUT, len(examples) // 8)), RegisterModel(bundle, device)
         registers = _learn(student, examples[held_out:], bundle.manifest.shape.layers, device, run)
@@ -63,6 +61,25 @@ def train_registers(
         measured |= {"steps": run.state["steps"], "seconds": round(run.spent_s)}
         store_addition(bundle, REGISTERS, as_arrays(registers), measured)
     return measured
+
+
+def _answer(
+    model: Model, pictures: Sequence[Path], questions: Sequence[str], detail: str | None, run: TrainingRun
+) -> None:
+    examples = run.state["examples"]
+    for index in range(run.state.get("pictures_read", 0), len(pictures)):
+        if len(examples) >= 2 and run.share_spent >= _ANSWERING:
+            break
+        run.tick(f"Answering on pictures ({len(examples)} so far)")
+        asked = random.Random(index).sample(questions, min(len(questions), _QUESTIONS_A_PICTURE))
+        try:
+            examples.append(_example(model, pictures[index], asked, detail))
+        except UnreadableImageError as error:
+            logger.warning("left out: %s", error)
+        run.state["pictures_read"] = index + 1
+    model.engine.close()
+    if len(examples) < 2:
+        raise LazyLLMError("fewer than two of the pictures can be read")
 
 
 def _example(model: Model, picture: Path, questions: Sequence[str], detail: str | None) -> Example:
