@@ -53,7 +53,10 @@ def main() -> None:
         for name, out in zip(runs, model.complete_all(list(runs.values())), strict=True):
             scores[name].setdefault(record.dataset, []).append(record.score(out.text))
     for name, by_kind in scores.items():
-        print(f"{name}: " + ", ".join(f"{kind} {np.mean(each):.0f} of {len(each)}" for kind, each in by_kind.items()))
+        print(
+            f"{name}: "
+            + ", ".join(f"{kind} {np.mean(each):.0f} ({len(each)} records)" for kind, each in by_kind.items())
+        )
 
 
 if __name__ == "__main__":

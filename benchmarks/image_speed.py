@@ -34,9 +34,9 @@ def export_llava_shape(folder: Path) -> None:
         folder / "model"
     )
     config = transformers.LlavaConfig(
-        {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+        vision_config={"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
         | {"num_hidden_layers": 24, "image_size": 336, "patch_size": 14},
-        {"hidden_size": 1024, "intermediate_size": 2752, "num_attention_heads": 8, "vocab_size": 8000},
+        text_config={"hidden_size": 1024, "intermediate_size": 2752, "num_attention_heads": 8, "vocab_size": 8000},
         image_token_index=1,
     )
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder / "model")

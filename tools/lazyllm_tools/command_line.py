@@ -19,6 +19,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from lazyllm_runtime import Completion, LazyLLMError, __version__
+from lazyllm_runtime.bundle.hub import refuse_checkpoint
 
 
 def _not_a_checkpoint(folder: Path) -> Path:
