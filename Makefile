@@ -8,7 +8,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --editable ".[all,dev]"
+	$(BIN)/python -m pip install --no-compile --editable ".[all,dev]"
 	touch $@
 
 engines/manifest.json: | $(INSTALLED)

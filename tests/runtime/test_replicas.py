@@ -17,7 +17,7 @@ def test_service_goes_on_when_a_replica_is_killed(bundle, llm, tmp_path):
             if seed == 12:
                 os.kill(first[0], signal.SIGKILL)
             asked = {"model": server.model, "prompt": random_prompt(30, seed), "temperature": 0, "max_tokens": 40}
-            return client.completions.create(**asked).choices[0].text
+            return client.completions.create(**asked, extra_body={"policy": "paper"}).choices[0].text
 
         assert [os.getpriority(os.PRIO_PROCESS, each) for each in first] == [os.nice(0)] * 2
         expected = [llm.generate(random_prompt(30, seed), 40, "paper").text for seed in range(40)]

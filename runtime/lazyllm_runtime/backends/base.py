@@ -81,8 +81,7 @@ class Backend(ABC):
         return min(round_up(slots, self.tuning.slot_block), self.manifest.shape.max_context)
 
     def can_batch(self, segments: Sequence[Segment]) -> bool:
-        alike = len({segment.token_ids is None for segment in segments}) == 1
-        return self.batches and alike and sum(map(len, segments)) <= self.tuning.chunk_rows
+        return self.batches and sum(map(len, segments)) <= self.tuning.chunk_rows
 
     def embed(self, token_ids: Indices, positions: NDArray[np.float32], into: States) -> None:
         self._scatter(self._embed(token_ids, positions), into)

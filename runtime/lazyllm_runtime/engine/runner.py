@@ -92,7 +92,8 @@ class Runner:
 
     def _fit_the_layers(self, works: Sequence[LayerWork]) -> bool:
         plain = all(work.choose_slots is None and work.adapt is None for work in works)
-        return plain and self._backend.can_batch([work.segment for work in works])
+        embed_alike = works[0].layers.start > 0 or len({work.segment.token_ids is None for work in works}) == 1
+        return plain and embed_alike and self._backend.can_batch([work.segment for work in works])
 
     def _fit_the_head(self, works: Sequence[HeadWork]) -> bool:
         return self._backend.batches and sum(len(work.states) for work in works) <= self._backend.head_rows
