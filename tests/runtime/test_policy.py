@@ -18,7 +18,9 @@ PAPER = {"cuts": cuts((9, 0.5), (19, 0.25))}
 def resolve_policy(policy, layers, **stored):
     policies = {name: SimpleNamespace(policy=content) for name, content in stored.items()}
     shape = SimpleNamespace(layers=layers, heads=9)
-    return policy_names.resolve_policy(policy, SimpleNamespace(shape=shape, policies=policies, vision=None, registers={}))
+    return policy_names.resolve_policy(
+        policy, SimpleNamespace(shape=shape, policies=policies, vision=None, registers={})
+    )
 
 
 def scored(**scorer):
