@@ -6,10 +6,12 @@ import pytest
 from hypothesis import settings
 
 from lazyllm_export import export
+from lazyllm_export.reranker.conversion import convert_reranker
 from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.choice import open_backend
 from tests.checkpoints import load_model, make_checkpoint
 from tests.conversions import remember_conversions
+from tests.rerankers import make_cross_encoder
 from tests.vision_checkpoints import load_with_processor, make_vision_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -94,6 +96,17 @@ def roomy_bundle(tmp_path_factory):
         make_checkpoint(folder / "checkpoint", max_position_embeddings=2400), folder / "engines", target="onnxruntime"
     )
     return folder / "engines"
+
+
+@pytest.fixture(scope="session")
+def cross_encoder(tmp_path_factory):
+    return make_cross_encoder(tmp_path_factory.mktemp("cross_encoder") / "tiny-reranker")
+
+
+@pytest.fixture(scope="session")
+def reranker_files(cross_encoder):
+    """For `store_reranker` to add to a copy of any bundle."""
+    return convert_reranker(str(cross_encoder), threads=1)
 
 
 @pytest.fixture

@@ -114,6 +114,17 @@ class Bundle:
         with ThreadPoolExecutor(4) as pool:
             self._checked |= zip(roles, pool.map(self._verify_file, roles), strict=True)
 
+    def verified_bytes(self, role: str) -> bytes:
+        path, stored = self.path(role), self.manifest.files[role]
+        try:
+            with path.open("rb") as file:
+                content = file.read(min(stored.size, path.stat().st_size) + 1)
+        except OSError as error:
+            raise LazyLLMError(f"cannot read {path}: {error.strerror}") from None
+        if (len(content), zlib.crc32(content)) != (stored.size, stored.crc32):
+            raise self.damaged(f"{stored.name} does not match its checksum")
+        return content
+
     def require_unchanged(self, role: str, descriptor: int | None = None) -> None:
         """Around any read of a verified file, by its path or from a descriptor that was opened earlier."""
         if role not in self._checked:

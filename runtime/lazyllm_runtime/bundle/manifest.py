@@ -18,6 +18,9 @@ MANIFEST_NAME = "manifest.json"
 HEAD_ROWS = 64
 ENCODER = "encoder"
 """The graph of a vision encoder with its connector."""
+RERANKER_ROLES = "reranker.graph", "reranker.tokenizer"
+"""Their endings keep them out of the model's own files, whose digest document caches and additions hold."""
+RERANKER_WINDOWS = range(16, 513)
 TILED, CROPPED, PADDED, STRETCHED = IMAGE_LAYOUTS = "tiled", "cropped", "padded", "stretched"
 TARGETS = ("onnxruntime", "tensorrt", "torch")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
@@ -112,6 +115,21 @@ class Vision:
 
 
 @dataclass(frozen=True)
+class StoredReranker:
+    """The cross-encoder that scores passages."""
+
+    name: str
+    revision: str | None
+    licence: str | None
+    """As its model card gives it."""
+    size: int
+    """Of its files, in bytes."""
+    window: int
+    """The most tokens in a question and a passage together, special ones included."""
+    unknown_token_id: int | None
+
+
+@dataclass(frozen=True)
 class StoredPolicy:
     policy: dict[str, Any]
     """As in a policy file."""
@@ -150,6 +168,9 @@ class Manifest:
     vision: Vision | None = None
     registers: dict[str, Any] = field(default_factory=dict)
     """What was measured of the trained registers."""
+    reranker: StoredReranker | None = None
+    reranker_declined: bool = field(default_factory=bool)
+    """After `--reranker none`, so that a later calibration adds none."""
 
     @property
     def precision(self) -> str:
@@ -248,6 +269,8 @@ def _check_values(manifest: Manifest) -> None:
         and vision.resample in range(6)
     ):
         raise ValueError(f"vision is {vision}")
+    if manifest.reranker and manifest.reranker.window not in RERANKER_WINDOWS:
+        raise ValueError(f"the reranker's window is {manifest.reranker.window}")
     listed_layers = {role.partition(".")[0] for role in manifest.files if role.startswith("layer_")}
     if len(listed_layers) != manifest.shape.layers:
         raise ValueError(f"layers is {manifest.shape.layers}, but {len(listed_layers)} are listed")

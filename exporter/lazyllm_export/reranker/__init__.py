@@ -1,0 +1,1 @@
+"""Convert a cross-encoder to the int8 graph that scores passages."""

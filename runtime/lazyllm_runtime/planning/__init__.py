@@ -1,0 +1,1 @@
+"""Decide what a request computes: which passages stay, and which cuts follow."""

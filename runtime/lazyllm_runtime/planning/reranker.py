@@ -1,0 +1,130 @@
+"""Score passages against a question with the bundle's cross-encoder."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self
+from weakref import WeakSet
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx.external_data_helper import set_external_data
+
+from lazyllm_plugins.cpu_operators import DOMAIN, operator_library
+from lazyllm_runtime.backends.onnxruntime.integer_matmuls import use_integer_matmuls
+from lazyllm_runtime.backends.onnxruntime.nodes import needed_for
+from lazyllm_runtime.backends.onnxruntime.sessions import CPU_PROVIDER, release_free_heap, session_options
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.reranker_files import RerankerFiles, read_reranker
+from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.planning.reranker_pairs import Pair, PairEncoder
+
+import onnxruntime as ort  # isort: skip - after our own package for it, which switches its telemetry off
+
+SCORE = "score"
+
+_CUDA_PROVIDER = "CUDAExecutionProvider"
+_LEAST_WEIGHT_BYTES = 2**16
+
+_sessions: WeakSet[ort.InferenceSession] = WeakSet()
+
+
+class Reranker:
+    """It runs on its caller's thread, without the GIL, and any number of threads may call it at once."""
+
+    def __init__(
+        self, files: RerankerFiles, device: str = "cpu", threads: int | None = None, operators: Path | None = None
+    ) -> None:
+        self.name = files.record.name
+        try:
+            self._pairs = PairEncoder(files.tokenizer, files.record.window, files.record.unknown_token_id)
+            self._session = _open_on_gpu(files.graph, device) or _open_on_cpu(files.graph, threads, operators)
+        except MemoryError:
+            raise
+        except Exception as error:  # Neither library's errors share a narrower base.
+            raise LazyLLMError(f"the reranker {self.name} does not load: {error}") from error
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        _sessions.add(self._session)
+
+    @classmethod
+    def of(cls, bundle: Bundle, device: str | None, threads: int | None) -> Self | None:
+        """`device` is where the model runs. None if the bundle has no reranker."""
+        if not (files := read_reranker(bundle)):
+            return None
+        # The library that the layers use. The one operator that we take from it suits any head size.
+        reranker = cls(files, device or "cpu", threads, operator_library(bundle.manifest.shape.head_size))
+        del files
+        release_free_heap()
+        return reranker
+
+    def scores(
+        self, question: str, passages: Sequence[str], check_cancelled: Callable[[], None] = lambda: None
+    ) -> NDArray[np.float32]:
+        """[passages] of logits. Each pair runs alone, so none is padded, and no score depends on another passage."""
+        question_ids, best = self._pairs.question_ids(question), dict.fromkeys(passages, -np.inf)
+        for passage in best:
+            for pair in self._pairs.pairs(question_ids, passage):
+                check_cancelled()
+                best[passage] = max(best[passage], self._score(pair))
+        return np.array([best[passage] for passage in passages], np.float32)
+
+    def unknown_share(self, text: str) -> float:
+        """Of its characters other than spaces, those for which the tokenizer has no token."""
+        return self._pairs.unknown_share(text)
+
+    def _score(self, pair: Pair) -> float:
+        try:
+            score = float(self._session.run([SCORE], {name: pair[name] for name in self._inputs})[0].item())
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            raise LazyLLMError(f"ONNX Runtime cannot run the reranker {self.name}: {error}") from error
+        if not np.isfinite(score):
+            raise LazyLLMError(f"the reranker {self.name} gave a score of {score}")
+        return score
+
+
+def _open_on_gpu(graph: bytes, device: str) -> ort.InferenceSession | None:
+    kind, _, index = device.partition(":")
+    if kind != "cuda" or _CUDA_PROVIDER not in ort.get_available_providers():
+        return None
+    ort.preload_dlls()
+    session = _open(onnx.load_from_string(graph), session_options(1), (_CUDA_PROVIDER, {"device_id": index or "0"}))
+    return session if _CUDA_PROVIDER in session.get_providers() else None
+
+
+def _open_on_cpu(graph: bytes, threads: int | None, operators: Path | None) -> ort.InferenceSession:
+    model, options = onnx.load_from_string(graph), session_options(threads)
+    use_integer_matmuls(model.graph, operators is not None)
+    nodes = needed_for([SCORE], model.graph.node, "token_ids")[0]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    if operators:
+        model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
+        options.register_custom_ops_library(str(operators))
+    return _open(model, options, CPU_PROVIDER, ["SkipLayerNormFusion"])  # Only the plain norm is vectorised.
+
+
+def _open(
+    model: onnx.ModelProto, options: ort.SessionOptions, provider: object, slower_fusions: Sequence[str] = ()
+) -> ort.InferenceSession:
+    """The weights are passed beside the graph, since a session holds on to the bytes that it was made from."""
+    weights = {}
+    for tensor in model.graph.initializer:
+        if tensor.ByteSize() >= _LEAST_WEIGHT_BYTES:
+            weights[tensor.name] = ort.OrtValue.ortvalue_from_numpy(onnx.numpy_helper.to_array(tensor))
+            set_external_data(tensor, "weights")
+            tensor.ClearField("raw_data")
+    options.add_external_initializers(list(weights), list(weights.values()))
+    return ort.InferenceSession(
+        model.SerializeToString(), options, [provider], enable_fallback=False, disabled_optimizers=slower_fusions
+    )
+
+
+def _keep_sessions() -> None:
+    """Freeing a session waits for its threads, and those stayed in the parent."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_sessions)))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions)
