@@ -1,7 +1,8 @@
 """What released programs and stored bundles rely on. Add to these; never change or regenerate what is here."""
 
 import inspect
-from dataclasses import fields
+import json
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,12 @@ from PIL import Image
 import lazyllm_export
 import lazyllm_runtime
 from lazyllm_runtime import LLM, Answer, Chunk, Completion, CritiPrefill, Cut, Policy, Scorer, Stats
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.pruning.policy_names import named_policy
 from lazyllm_tools.answer_command import answer_question
 from lazyllm_tools.bench_command import bench_bundle
 from lazyllm_tools.calibrate_command import calibrate_bundle
+from lazyllm_tools.calibration.storage import stored_fit
 from lazyllm_tools.diff_command import diff_bundle
 from lazyllm_tools.eval_command import evaluate_bundle
 from lazyllm_tools.export_command import export_bundle
@@ -21,9 +25,14 @@ from lazyllm_tools.info_command import describe_bundle
 from lazyllm_tools.run_command import run_prompt
 from lazyllm_tools.serve_command import serve_bundle
 from lazyllm_tools.train_command import train_bundle
+from tests.checkpoints import byte_tokenizer
+from tests.engines import on, watching
+from tests.passages import PASSAGES, QUESTION, chat, numbered
 
 SAMPLING = "temperature top_p top_k seed stop"
 RELEASE_658EA32 = Path(__file__).parent / "fixtures" / "658ea32"
+RELEASE_49DF425 = Path(__file__).parent / "fixtures" / "49df425"
+TEN_PASSAGES = chat(f"{numbered(PASSAGES[:10])}\n\n{QUESTION}")
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
@@ -115,6 +124,55 @@ def test_the_graphs_of_a_tensorrt_bundle_of_658ea32_give_the_same_tokens():
     llm, text = LLM(RELEASE_658EA32 / "tensorrt", device="cpu"), "Stored engines keep their shapes."
     assert llm.generate(text, 8, "dense").token_ids == [56, 33, 111, 163, 120, 133, 171, 146]
     assert llm.generate(text, 8, {"cuts": [{"layer": 0, "keep": 0.3}]}).token_ids == [56, 33, 2, 33, 133, 171, 93, 40]
+
+
+@pytest.mark.parametrize(
+    ("name", "min_prompt_tokens", "least_chance", "trusting", "measured"),
+    [("default", 768, 0.06, False, 6), ("retrieval", 384, 0.06, True, 0), ("cuts-only", 768, None, False, 4)],
+)
+def test_the_policies_of_49df425_read_back_whole(name, min_prompt_tokens, least_chance, trusting, measured):
+    folder = RELEASE_49DF425 / "onnxruntime"
+    manifest = Bundle(folder).manifest
+    policy = named_policy(name, manifest)
+    assert policy.cuts == (Cut(4, 0.3),)
+    assert policy.scorers == (Scorer(heads=[(4, 0), (4, 1)]), Scorer("overlap", (), 48, 63, 8, 0.3))
+    assert (policy.protect_first, policy.protect_last, policy.revive, policy.min_keep) == (4, 32, 32, 96)
+    assert policy.min_prompt_tokens == min_prompt_tokens
+    assert (policy.routing.least_chance, policy.routing.trusting) == (least_chance, trusting)
+    stored = json.loads((folder / "manifest.json").read_text())["policies"][name]["measured"]["held_out"]
+    rows = stored_fit(name, manifest).held_out
+    assert len(rows) == measured
+    assert all(written.items() <= asdict(row).items() for written, row in zip(stored, rows, strict=True))
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_a_calibrated_bundle_of_49df425_gives_the_same_tokens_and_rows(backend):
+    llm = LLM(RELEASE_49DF425 / "onnxruntime", backend=backend)
+    for policy, route, tokens, last_rows in [
+        ("dense", "dense", [237, 220, 179, 91, 237, 78, 237, 12], 3156),
+        ("cuts-only", "cuts", [131, 150, 109, 3, 237, 78, 40, 32], 947),
+    ]:
+        out = llm.generate(TEN_PASSAGES, 8, policy)
+        assert (out.stats.route, out.token_ids) == (route, tokens)
+        assert out.stats.prefill_tokens_per_layer == [*[3156] * 5, last_rows]
+
+
+@pytest.mark.parametrize("policy", [None, "retrieval"])
+def test_the_routing_policies_of_49df425_keep_the_passage_with_the_answer(policy):
+    """Which others stay is not promised, and so neither are the tokens."""
+    llm, seen = LLM(RELEASE_49DF425 / "onnxruntime"), []
+    with watching(llm, on(embedded=lambda sequence, tokens, token_ids: seen.extend(token_ids.tolist()))):
+        assert llm.generate(TEN_PASSAGES, 1, policy).stats.route == "passages"
+    text = byte_tokenizer().decode(seen)
+    assert PASSAGES[3] in text and QUESTION in text
+    assert not all(passage in text for passage in PASSAGES[:10])
+
+
+def test_the_graphs_of_a_float16_tensorrt_bundle_of_49df425_give_the_same_tokens():
+    llm, text = LLM(RELEASE_49DF425 / "tensorrt", device="cpu"), "Stored engines keep their shapes."
+    assert llm.generate(text, 8, "dense").token_ids == [56, 33, 111, 163, 120, 133, 171, 146]
+    # The fifth token wins by less than float16's rounding.
+    assert llm.generate(text, 4, {"cuts": [{"layer": 0, "keep": 0.3}]}).token_ids == [56, 33, 2, 33]
 
 
 def test_public_names():
