@@ -31,7 +31,7 @@ def error_of(bundle, checkpoint, **options):
 
 @pytest.fixture(scope="module")
 def loud_checkpoint(tmp_path_factory):
-    """One input channel of each MLP is 300 times the others. Its 96 inner channels rotate in blocks of 32."""
+    """With a loud channel in each MLP's input, and in the values and the keys. The MLPs rotate in blocks of 32."""
     folder = make_checkpoint(
         tmp_path_factory.mktemp("loud"), num_hidden_layers=2, tie_word_embeddings=True, initializer_range=0.08
     )
@@ -40,6 +40,11 @@ def loud_checkpoint(tmp_path_factory):
         layer.post_attention_layernorm.weight.data[5] *= 300
         layer.mlp.gate_proj.weight.data[:, 5] /= 300
         layer.mlp.up_proj.weight.data[:, 5] /= 300
+        attention = layer.self_attn  # Heads 0 and 1 share their keys and values, and RoPE mixes channels 5 and 13.
+        attention.v_proj.weight.data[5] *= 1000
+        attention.o_proj.weight.data[:, [5, 21]] /= 1000
+        attention.k_proj.weight.data[[5, 13]] *= 1000
+        attention.q_proj.weight.data[[5, 13, 21, 29]] /= 1000
     model.save_pretrained(folder)
     return folder
 

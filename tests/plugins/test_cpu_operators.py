@@ -111,6 +111,55 @@ def test_integer_sums_do_not_overflow_and_a_sink_does_not_hide_the_rest(build):
     np.testing.assert_allclose(session(ATTEND, build).run(None, inputs)[0], expected, atol=63 * 0.5 / 8191, rtol=0)
 
 
+CHANNEL, TOKEN = np.s_[..., 5], np.s_[250]
+LOUD = {
+    "a channel of the values": [("values", CHANNEL, 1000)],
+    "a channel of the keys, which the queries undo": [("keys", CHANNEL, 1000), ("queries", CHANNEL, 0.001)],
+    "a channel of the queries, which the keys undo": [("queries", CHANNEL, 1000), ("keys", CHANNEL, 0.001)],
+    "a channel of the keys alone": [("keys", CHANNEL, 1000)],
+    "a token's values": [("values", TOKEN, 1000)],
+    "a token's key": [("keys", TOKEN, 1000)],
+    "one value": [("values", (TOKEN, *CHANNEL), 1000)],
+    "all but a silent channel of the values": [("values", CHANNEL, 0)],
+}
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("loud", LOUD)
+def test_what_is_loud_costs_the_rest_no_precision_in_integers(build, loud):
+    inputs = attention_inputs(build[0], [(0, 300)], integers=True)
+    for name, part, factor in LOUD[loud]:
+        inputs[name][part] *= factor
+    errors = np.abs(session(ATTEND, build).run(None, inputs)[0] - attend_in_numpy(**inputs))
+    # Rows before the loud token do not see it, and a channel that is loud throughout is judged by its own size.
+    sizes = np.maximum(1, inputs["values"][:TOKEN].std((0, 1)))
+    assert (errors[:TOKEN] / sizes).max() < 4e-3
+
+
+@pytest.mark.parametrize("new", [1, 4, 100], ids=["a decode step", "a draft", "a prefill's next chunk"])
+@pytest.mark.parametrize("loud", LOUD)
+def test_what_is_loud_in_the_cache_costs_the_rest_no_precision(loud, new):
+    inputs = attention_inputs(16, [(300, new)], integers=True)
+    for name, part, factor in LOUD[loud]:
+        if part is CHANNEL:
+            inputs[name][part] *= factor
+        if name != "queries":
+            inputs[f"{name[:-1]}_cache"][0].swapaxes(0, 1)[part] *= factor
+    expected = attend_in_numpy(**inputs)
+    errors = np.abs(session(ATTEND, BUILDS[0]).run(None, inputs)[0] - expected)
+    assert (errors / np.maximum(1, np.abs(expected).max(0))).max() < 4e-3
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_loud_channel_of_the_values_stays_in_integers(build):
+    inputs = attention_inputs(build[0], [(0, 300)], integers=True)
+    (usual,) = session(ATTEND, build).run(None, inputs)
+    assert np.abs(usual - attend_in_numpy(**inputs)).max() > 1e-4  # Floats are within 2e-5.
+    inputs["values"][CHANNEL] *= 1024
+    usual[CHANNEL] *= 1024
+    assert np.array_equal(session(ATTEND, build).run(None, inputs)[0], usual)
+
+
 @pytest.mark.parametrize("column", range(5))
 @pytest.mark.parametrize("value", [-1, 10**6])
 def test_a_segment_outside_its_arrays_is_refused(column, value):

@@ -36,14 +36,13 @@ struct Job {
       std::copy_n(call.values + from, HEAD_SIZE, call.value_cache + group.cached(segment.first_slot + row));
     }
     for (int64_t slot = 0; integer_blocks && slot < segment.filled(); slot += BLOCK)
-      convert(call.key_cache + group.cached(slot), call.value_cache + group.cached(slot),
-              std::min<int64_t>(BLOCK, segment.filled() - slot), integer_blocks[slot / BLOCK]);
+      integer_blocks[slot / BLOCK].convert(call.key_cache + group.cached(slot), call.value_cache + group.cached(slot),
+                                           std::min<int64_t>(BLOCK, segment.filled() - slot));
   }
 
   void run(int64_t task) const {
     if (partials) attend_to_part(group, task * PART, &partials[task * group.queries()]);
-    else if (integer_blocks) Tile<true>(group, integer_blocks.get()).attend(task * TILE);
-    else Tile<false>(group, nullptr).attend(task * TILE);
+    else Tile(group, integer_blocks.get()).attend(task * TILE);
   }
 };
 

@@ -5,47 +5,12 @@
 #pragma once
 #include <type_traits>
 
-#include "attention_call.h"
+#include "integer_block.h"
 
 namespace attention {
 
-constexpr int BLOCK = 64;  // Keys between two updates of the softmax.
 constexpr int VECTORS = 3, TILE = VECTORS * LANES;
 constexpr int STRIP = LANES / 2;  // With VECTORS, as many sums as the registers hold.
-// No sum overflows 32 bits: a score is at most the product of two norms, and a value has BLOCK terms.
-constexpr float NORM = 32000, MOST_CHANCE = 8191, MOST_VALUE = 4095;
-
-// A block's keys and values in 16 bits, paired along the axis that is summed.
-struct IntegerBlock {
-  int32_t keys[BLOCK][HEAD_SIZE / 2], values[BLOCK / 2][HEAD_SIZE];
-  float key_step, value_step;
-};
-
-inline void convert(const float* keys, const float* values, int count, IntegerBlock& block) {
-  typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
-  float square_norm = 1e-30f;
-  Floats peaks = broadcast(1e-30f);
-  for (int key = 0; key < count; ++key) {
-    Floats squares{};
-    for (int at = key * HEAD_SIZE; at < (key + 1) * HEAD_SIZE; at += LANES) {
-      squares += load(keys + at) * load(keys + at);
-      peaks = larger(peaks, magnitude(load(values + at)));
-    }
-    square_norm = std::max(square_norm, total(squares));
-  }
-  if (count < BLOCK) block = {};
-  block.key_step = std::sqrt(square_norm) / NORM, block.value_step = largest(peaks) / MOST_VALUE;
-  const float key_factor = 1 / block.key_step, value_factor = 1 / block.value_step;
-  for (int key = 0; key < count; ++key)
-    for (int column = 0, at = key * HEAD_SIZE; column < HEAD_SIZE; column += LANES, at += LANES) {
-      const Shorts narrow = __builtin_convertvector(rounded(load(keys + at) * key_factor), Shorts);
-      std::memcpy(&block.keys[key][column / 2], &narrow, sizeof narrow);
-      if (key % 2) continue;
-      const Floats next = key + 1 < count ? load(values + at + HEAD_SIZE) : Floats{};
-      const Ints pairs = paired(load(values + at) * value_factor, next * value_factor);
-      std::memcpy(&block.values[key / 2][column], &pairs, sizeof pairs);
-    }
-}
 
 // Calls take(row, vector, sums), which are over the steps of
 // scalars[row x ROW_STRIDE + step x STEP_STRIDE] x vectors[step][vector].
@@ -64,15 +29,13 @@ inline void multiply(const Scalar* scalars, int rows, int steps, const Vector (*
   }
 }
 
-template <bool INTEGERS>
+// With `integer_blocks`, each of a block's two products is in integers where that is precise enough.
 class Tile {
-  using Vector = std::conditional_t<INTEGERS, Ints, Floats>;
-  static constexpr int PACKED = INTEGERS ? 2 : 1;
-
   const Group& group;
   const IntegerBlock* integer_blocks;
-  Vector queries[HEAD_SIZE / PACKED][VECTORS], chances[BLOCK / PACKED][VECTORS];
-  Floats scores[BLOCK][VECTORS], query_steps[VECTORS], positions[VECTORS];
+  Floats queries[HEAD_SIZE][VECTORS], scores[BLOCK][VECTORS], query_steps[VECTORS], positions[VECTORS];
+  Ints integer_queries[HEAD_SIZE / 2][VECTORS];
+  float largest_query_step = 0;
   // Over the keys so far: the top score, the sum of 2^(score - top), and the values weighed likewise.
   Floats top[VECTORS], total[VECTORS] = {}, context[HEAD_SIZE][VECTORS] = {};
 
@@ -95,9 +58,12 @@ class Tile {
         all_see += (key_positions[key] <= earliest) & (key_positions[key] > latest - window);
       }
       if (!some_see) continue;
-      score(slot, count);
+      const IntegerBlock* block = integer_blocks ? &integer_blocks[slot / BLOCK] : nullptr;
+      if (block && block->scores_precisely(largest_query_step)) score_in_integers(*block, count);
+      else score(slot, count);
       if (all_see < BLOCK) hide(key_positions, count);
-      add_values(slot, count);
+      if (block && block->has_precise_values) add_values<true>(slot, count);
+      else add_values<false>(slot, count);
     }
     for (int vector = 0; vector < VECTORS; ++vector) write_context(vector, first_query + vector * LANES);
   }
@@ -117,14 +83,14 @@ class Tile {
       transpose(columns[at]);
       for (Floats column : columns[at]) squares += column * column;
     }
-    const Floats step = INTEGERS ? WIDEST(sqrt_ps)(squares) / NORM : broadcast(1.0f), factor = 1 / step;
-    for (int at = 0; at < HEAD_SIZE; at += PACKED) {
-      const Floats* column = &columns[at / LANES][at % LANES];
-      if constexpr (INTEGERS) queries[at / 2][vector] = paired(column[0] * factor, column[1] * factor);
-      else queries[at][vector] = *column;
-    }
-    query_steps[vector] = step * group.score_scale();
+    for (int at = 0; at < HEAD_SIZE; ++at) queries[at][vector] = columns[at / LANES][at % LANES];
     top[vector] = broadcast(HIDDEN_SCORE);
+    if (!integer_blocks) return;
+    const Floats step = WIDEST(sqrt_ps)(squares) / NORM, factor = 1 / step;
+    for (int at = 0; at < HEAD_SIZE; at += 2)
+      integer_queries[at / 2][vector] = paired(queries[at][vector] * factor, queries[at + 1][vector] * factor);
+    query_steps[vector] = step * group.score_scale();
+    largest_query_step = std::max(largest_query_step, largest(query_steps[vector]));
   }
 
   void write_context(int vector, int64_t first_query) const {
@@ -141,21 +107,22 @@ class Tile {
   }
 
   void score(int64_t slot, int count) {
-    Floats steps[VECTORS];
-    for (int vector = 0; vector < VECTORS; ++vector)
-      steps[vector] = query_steps[vector] * (INTEGERS ? integer_blocks[slot / BLOCK].key_step : 1);
-    const auto take = [&](int key, int vector, Floats sums) { scores[key][vector] = sums * steps[vector]; };
-    if constexpr (INTEGERS) {
-      multiply<HEAD_SIZE / 2, 1>(*integer_blocks[slot / BLOCK].keys, count, HEAD_SIZE / 2, queries, take);
-    } else {
-      const float* keys = group.call.key_cache + group.cached(slot);
-      float padded[BLOCK * HEAD_SIZE];
-      if (count % STRIP) {  // A whole strip is read, and the cache may end within it.
-        std::fill_n(std::copy_n(keys, count * HEAD_SIZE, padded), (STRIP - count % STRIP) * HEAD_SIZE, 0.0f);
-        keys = padded;
-      }
-      multiply<HEAD_SIZE, 1>(keys, count, HEAD_SIZE, queries, take);
+    const float* keys = group.call.key_cache + group.cached(slot);
+    float padded[BLOCK * HEAD_SIZE];
+    if (count % STRIP) {  // A whole strip is read, and the cache may end within it.
+      std::fill_n(std::copy_n(keys, count * HEAD_SIZE, padded), (STRIP - count % STRIP) * HEAD_SIZE, 0.0f);
+      keys = padded;
     }
+    const float scale = group.score_scale();
+    const auto take = [&](int key, int vector, Floats sums) { scores[key][vector] = sums * scale; };
+    multiply<HEAD_SIZE, 1>(keys, count, HEAD_SIZE, queries, take);
+  }
+
+  void score_in_integers(const IntegerBlock& block, int count) {
+    Floats steps[VECTORS];
+    for (int vector = 0; vector < VECTORS; ++vector) steps[vector] = query_steps[vector] * block.key_step;
+    const auto take = [&](int key, int vector, Floats sums) { scores[key][vector] = sums * steps[vector]; };
+    multiply<HEAD_SIZE / 2, 1>(*block.keys, count, HEAD_SIZE / 2, integer_queries, take);
   }
 
   void hide(const float* key_positions, int count) {
@@ -167,7 +134,10 @@ class Tile {
   }
 
   // Chances are relative to the block's own top score, or in 16 bits an attention sink would round the rest to 0.
+  template <bool INTEGERS>
   void add_values(int64_t slot, int count) {
+    constexpr int PACKED = INTEGERS ? 2 : 1;
+    std::conditional_t<INTEGERS, Ints, Floats> chances[BLOCK / PACKED][VECTORS];
     Floats tops[VECTORS], totals[VECTORS] = {};
     std::copy_n(scores[0], VECTORS, tops);
     for (int key = 1; key < count; ++key)
@@ -188,9 +158,10 @@ class Tile {
       const Floats new_top = larger(top[vector], tops[vector]);
       earlier[vector] = power_of_two(top[vector] - new_top), later[vector] = power_of_two(tops[vector] - new_top);
       top[vector] = new_top, total[vector] = total[vector] * earlier[vector] + totals[vector] * later[vector];
-      if constexpr (INTEGERS) later[vector] *= integer_blocks[slot / BLOCK].value_step / MOST_CHANCE;
+      if constexpr (INTEGERS) later[vector] *= 1 / MOST_CHANCE;
     }
     const auto take = [&](int column, int vector, Floats sums) {
+      if constexpr (INTEGERS) sums *= integer_blocks[slot / BLOCK].value_steps[column];
       context[column][vector] = context[column][vector] * earlier[vector] + sums * later[vector];
     };
     if constexpr (INTEGERS)
