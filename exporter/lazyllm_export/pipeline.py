@@ -47,6 +47,7 @@ from lazyllm_runtime.bundle.manifest import (
 )
 from lazyllm_runtime.bundle.palettes import expand, expanded_name
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_number, require_path
+from lazyllm_runtime.text.chat import single_template
 from lazyllm_runtime.version import __version__
 
 logger = logging.getLogger("lazyllm_export")
@@ -286,7 +287,6 @@ def _write_text_files(checkpoint: Checkpoint, staging: Staging) -> dict[str, str
             *(count, config.vocab_size),
         )
     staging.path("tokenizer.json").write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
-    template = tokenizer.chat_template
-    if template := template.get("default") if isinstance(template, dict) else template:
+    if template := single_template(tokenizer.chat_template):
         staging.path("chat_template.jinja").write_text(template, encoding="utf-8")
     return {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}

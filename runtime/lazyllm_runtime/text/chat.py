@@ -1,7 +1,9 @@
 """Render chat messages through a model's template, in the dialect of Jinja that transformers defines."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, NoReturn
@@ -47,9 +49,33 @@ def render_chat(template: str, messages: Messages, variables: Mapping[str, Any],
     if in_parts:
         messages = [{**message, "content": as_parts(message["content"])} for message in messages]
     try:
-        return _compile(template).render(given, messages=messages)
+        return _render(_compile(template), given | {"messages": messages})
     except Exception as error:  # A template is a program, and can raise anything.
         raise LazyLLMError(f"the model's chat template failed: {error}") from error
+
+
+def single_template(templates: str | Mapping[str, str] | None) -> str | None:
+    """Join a checkpoint's named templates into one that chooses as transformers does: `tool_use` if there are tools."""
+    if not isinstance(templates, Mapping):
+        return templates
+    default, tool_use = templates.get("default"), templates.get("tool_use")
+    if not (default and tool_use):
+        return default or tool_use
+    # Jinja drops a template's last line feed, and the one after a tag. The + keeps the spaces before a tag.
+    default, tool_use = (re.sub(r"\r?\n\Z", "", each) for each in (default, tool_use))
+    return f"{{% if tools %}}\n{tool_use}{{%+ else %}}\n{default}{{%+ endif %}}"
+
+
+def _render(template: jinja2.Template, variables: dict[str, Any]) -> str:
+    """Most templates test for None where there are no tools or documents, but some always loop over them."""
+    try:
+        return template.render(variables)
+    except TypeError:
+        for names in ["tools"], ["documents"], ["tools", "documents"]:
+            if all(variables[name] is None for name in names):
+                with suppress(TypeError):
+                    return template.render(variables | {name: [] for name in names})
+        raise
 
 
 class _GenerationTag(Extension):
