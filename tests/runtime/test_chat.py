@@ -1,7 +1,7 @@
 import pytest
 
 from lazyllm_runtime import LazyLLMError
-from lazyllm_runtime.text.chat import render_chat
+from lazyllm_runtime.text.chat import normalised_messages, render_chat
 
 MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}]
 
@@ -30,3 +30,13 @@ def test_templates_may_use_what_transformers_offers(template, expected):
 def test_a_failing_template_is_a_clear_error(template, message):
     with pytest.raises(LazyLLMError, match=message):
         render_chat(template, MESSAGES, {})
+
+
+def test_normalised_messages_hold_strings_and_encode_alike(llm):
+    texts, image = [{"type": "text", "text": each} for each in "ab"], {"type": "image", "image": "a.png"}
+    given = [{"role": "user", "content": texts, "prune": False}, {"role": "assistant", "name": None, "tool_calls": []}]
+    plain = [{"role": "user", "content": "a\nb", "prune": False}, {"role": "assistant", "content": ""}]
+    assert llm._model.encoder.normalised(given) == plain
+    assert llm.tokenize(given) == llm.tokenize(plain)
+    pictured = {"role": "user", "content": [image, *texts]}
+    assert normalised_messages([*given, pictured], takes_images=True) == [*plain, pictured]

@@ -19,36 +19,13 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.hints import SWITCHED_OFF, is_harmless
 from lazyllm_runtime.request_maker import MAX_ANSWERS
 from lazyllm_runtime.server.api_errors import ApiError, unsupported
+from lazyllm_runtime.text.chat import MAX_MESSAGES
 from lazyllm_runtime.text.files import parse_json
 
 MAX_STOPS, MAX_DOCUMENTS = 64, 10_000
-_SWITCHED_OFF: dict[str, list[Any]] = {
-    "best_of": [1],
-    "echo": [False],
-    "suffix": [""],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "tools": [[]],
-    "functions": [[]],
-    "documents": [[]],
-    "tool_choice": ["none", "auto"],
-    "function_call": ["none", "auto"],
-    "parallel_tool_calls": [False, True],
-    "modalities": [["text"]],
-    "service_tier": ["auto", "default"],
-    "store": [False],
-    "stream_options.include_obfuscation": [False],
-    "min_tokens": [0],
-    "stop_token_ids": [[]],
-    "use_beam_search": [False],
-    "length_penalty": [1, 1.0],
-    "skip_special_tokens": [True],
-    "include_stop_str_in_output": [False],
-    "return_token_strs": [False],
-}
-"""Options that we lack, on one route or all, with the values that ask for nothing. Many clients send them all."""
 
 
 def _must_be(kind: str) -> WrapValidator:
@@ -61,6 +38,17 @@ def _must_be(kind: str) -> WrapValidator:
             raise PydanticCustomError("must_be", kind) from None
 
     return WrapValidator(validate)
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    """Pydantic's `max_length` would read the items first."""
+
+    def validate(value: Any) -> Any:
+        if isinstance(value, list) and len(value) > limit:
+            raise PydanticCustomError("too_many", f"has {len(value)} items, and the limit is {limit}")
+        return value
+
+    return BeforeValidator(validate)
 
 
 Text = Annotated[str, _must_be("a string")]
@@ -95,8 +83,9 @@ class ImageUrl(_Body):
 
 
 class Part(_Body):
-    type: Literal["text", "image_url"]
+    type: Literal["text", "refusal", "image_url"]
     text: Text | None = None
+    refusal: Text | None = None
     image_url: Annotated[
         ImageUrl | None, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)
     ] = None
@@ -105,15 +94,12 @@ class Part(_Body):
 class Function(_Body):
     name: Text
     arguments: Annotated[str | dict[str, Any], _must_be("a string of JSON")] = "{}"
-    parsed_arguments: Any = None
-    """OpenAI's client adds this to a reply, as it does `parsed`, and then sends the reply back."""
 
 
 class ToolCall(_Body):
     id: Text | None = None
     type: Literal["function"] = "function"
     function: Function
-    index: int | None = None
 
 
 class Message(_Body):
@@ -122,7 +108,10 @@ class Message(_Body):
     name: Text | None = None
     tool_calls: list[ToolCall] = Field(default_factory=list)
     tool_call_id: Text | None = None
-    parsed: Any = None
+    refusal: Text | None = None
+    reasoning_content: Text | None = None
+    reasoning: Text | None = None
+    prune: Flag | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -156,7 +145,7 @@ class ChatFields(_Body):
     add_generation_prompt: Flag | None = None
 
 
-Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True), _at_most(MAX_MESSAGES)]
 
 
 class TokenizeBody(ChatFields):
@@ -190,11 +179,6 @@ class GenerationBody(_Body):
     query: Text | None = None
     cache_salt: Text | None = None
     speculate: Text | None = None
-    # These name the caller, and ask for nothing.
-    user: Text | None = None
-    safety_identifier: Text | None = None
-    prompt_cache_key: Text | None = None
-    metadata: Object | None = None
 
 
 _Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -219,7 +203,7 @@ class ChatBody(GenerationBody, ChatFields):
     parallel_tool_calls: Flag | None = None
     documents: (
         Annotated[
-            list[Annotated[Document, BeforeValidator(_as_document)]], Field(max_length=MAX_DOCUMENTS, fail_fast=True)
+            list[Annotated[Document, BeforeValidator(_as_document)]], Field(fail_fast=True), _at_most(MAX_DOCUMENTS)
         ]
         | None
     ) = None
@@ -239,9 +223,8 @@ def read_body(kind: type[Body], body: bytes) -> Body:
     except ValidationError as error:
         raise _api_error(error.errors(include_url=False)[0]) from None
     for name, value in _unknown_fields(found, ""):
-        harmless = _SWITCHED_OFF.get(name, [[]] if "." in name else [])
-        if not any(type(value) is type(each) and value == each for each in harmless):
-            but = f", other than as {json.dumps(_SWITCHED_OFF[name][0])}," if name in _SWITCHED_OFF else ""
+        if not is_harmless(name, value):
+            but = f", other than as {json.dumps(SWITCHED_OFF[name][0])}," if name in SWITCHED_OFF else ""
             raise unsupported(name[:200], f"the option {name[:200]!r}{but}")
     return found
 
@@ -259,10 +242,11 @@ def _api_error(fault: ErrorDetails) -> ApiError:
         return missing(name)
     if fault["type"] == "literal_error" and isinstance(fault["input"], str):
         return unsupported(name, f"the {fault['loc'][-1]} {given}")
+    if fault["type"] == "too_many":
+        return ApiError(400, f"{name} {fault['msg']}", name, "invalid_value")
     kind = {
         "must_be": fault["msg"],
         "too_short": "a list of one or more messages",
-        "too_long": f"a list of at most {MAX_DOCUMENTS}",
         "list_type": "a list",
         "literal_error": "a string",
     }.get(fault["type"], "of another type")

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError, OptionError, PromptTooLongError
+from lazyllm_runtime.openai_forms import document_text, message_from_openai, options_from_openai
 from lazyllm_runtime.options import ChatOptions, RequestOptions
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import named_policy, resolve_policy
@@ -54,9 +55,7 @@ def read_request(content: bytes, chat: bool, settings: Settings, manifest: Manif
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs", "invalid_value")
         options["logprobs"] = body.top_logprobs if body.logprobs else None
-        options["documents"] = [
-            f"{each.title}: {each.text}" if each.title else each.text for each in body.documents or ()
-        ]
+        options["documents"] = [document_text(each.text, each.title) for each in body.documents or ()]
     else:
         is_several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         prompts = body.prompt if is_several else [body.prompt]
@@ -121,15 +120,7 @@ def blamed_on(param: str) -> Iterator[None]:
 
 def _options(body: GenerationBody, manifest: Manifest) -> RequestOptions:
     given = {name: value for name, value in body if name in RequestOptions.__annotations__ and value is not None}
-    options: dict[str, Any] = {"temperature": 1.0, **manifest.generation_defaults, **given}
-    if options.get("top_p") == 0:  # An empty nucleus leaves the best token.
-        options |= {"temperature": 0, "top_p": None}
-    if options.get("top_k") in (0, -1):
-        del options["top_k"]
-    if body.seed is not None:
-        options["seed"] = body.seed % 2**64
-    options["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()}
-    return cast(RequestOptions, options)
+    return options_from_openai({"temperature": 1.0, **manifest.generation_defaults, **given})
 
 
 def _part(part: Part, name: str, manifest: Manifest) -> dict[str, Any]:
@@ -142,7 +133,8 @@ def _part(part: Part, name: str, manifest: Manifest) -> dict[str, Any]:
         raise missing(f"{name}.{part.type}")
     if part.text is not None and part.image_url:
         raise ApiError(400, f"{name} must have a text or an image_url, not both", name, "invalid_value")
-    return part.model_dump(include={"type": True, "text": True, "image_url": {"url", "detail"}}, exclude_none=True)
+    fields: Any = {"type": True, "text": True, "refusal": True, "image_url": {"url", "detail"}}
+    return part.model_dump(include=fields, exclude_none=True)
 
 
 def _messages(messages: Sequence[Message], manifest: Manifest) -> list[dict[str, Any]]:
@@ -154,16 +146,9 @@ def _messages(messages: Sequence[Message], manifest: Manifest) -> list[dict[str,
             call.model_dump(include={"id": True, "type": True, "function": {"name", "arguments"}}, exclude_none=True)
             for call in message.tool_calls
         ]
-        optional = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
         parts = [
             _part(part, f"messages[{index}].content[{place}]", manifest)
             for place, part in enumerate(message.content or ())
         ]
-        found.append(
-            {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": parts,
-                **{name: value for name, value in optional.items() if value},
-            }
-        )
+        found.append(message_from_openai({**dict(message), "content": parts, "tool_calls": calls}))
     return found

@@ -4,15 +4,25 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from time import time
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from lazyllm_runtime.engine.generation import Generation
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.results import Answer, Chunk, Completion, Logprob, Stats, ToolCall
+from lazyllm_runtime.server.api_errors import ApiError
 from lazyllm_runtime.server.completion_request import CompletionRequest
 
 Json = dict[str, Any]
+
+MAX_ECHO_ENTRIES = 2**21
+"""Prompt tokens x n x (1 + logprobs). Each is some 30 bytes of the reply."""
+
+
+class _Echo(NamedTuple):
+    text: str
+    columns: Json
+    end: int
 
 
 def event(content: Json) -> str:
@@ -24,6 +34,8 @@ class Reply:
     """`generations` are its choices: `n` for each prompt in turn."""
 
     def __init__(self, request: CompletionRequest, name: str, model: Model, generations: Sequence[Generation]) -> None:
+        if request.echo:
+            _require_small_echo(generations, request.options.get("logprobs") or 0)
         self._request, self._model, self._generations = request, model, generations
         self._heading = {
             "id": f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid4().hex}",
@@ -34,6 +46,7 @@ class Reply:
         self._completions: dict[int, Completion] = {}
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, the characters of its tokens so far."""
+        self._echoes: dict[int, _Echo] = {}
         self._calls_sent, self._generated = [0] * len(generations), 0
 
     @property
@@ -109,26 +122,41 @@ class Reply:
         return {**said, "logprobs": {"content": content, "refusal": None} if content else None}
 
     def _text(self, index: int, text: str, logprobs: Sequence[Logprob]) -> Json:
-        entries: list[tuple[int, Logprob | None]] = [(each.token_id, each) for each in logprobs]
-        if self._request.echo and index not in self._offsets:
-            generation, prompt = self._generations[index], self._request.prompts[index // self._request.n]
-            token_ids, tokenizer = generation.prompt.sent_ids.tolist(), self._model.encoder.tokenizer
-            text = (prompt if isinstance(prompt, str) else tokenizer.decode(token_ids) if tokenizer else "") + text
-            entries = [*zip(token_ids, [None, *(generation.prompt_logprobs or ())], strict=False), *entries]
-        self._offsets.setdefault(index, 0)
+        echo = self._echo(index) if self._request.echo and index not in self._offsets else None
+        text = echo.text + text if echo else text
+        start = self._offsets.setdefault(index, echo.end if echo else 0)
         if self._request.options.get("logprobs") is None:
             return {"text": text, "logprobs": None}
+        columns, self._offsets[index] = self._table([(each.token_id, each) for each in logprobs], start)
+        if echo:
+            columns = {name: echo.columns[name] + column for name, column in columns.items()}
+        return {"text": text, "logprobs": columns}
+
+    def _echo(self, index: int) -> _Echo:
+        """A prompt's choices share it."""
+        number = index // self._request.n
+        if number not in self._echoes:
+            generation, prompt = self._generations[index], self._request.prompts[number]
+            token_ids, tokenizer = generation.prompt.sent_ids.tolist(), self._model.encoder.tokenizer
+            text = prompt if isinstance(prompt, str) else tokenizer.decode(token_ids) if tokenizer else ""
+            scored = [] if self._request.options.get("logprobs") is None else token_ids
+            entries = list(zip(scored, [None, *(generation.prompt_logprobs or ())], strict=False))
+            self._echoes[number] = _Echo(text, *self._table(entries, 0))
+        return self._echoes[number]
+
+    def _table(self, entries: Sequence[tuple[int, Logprob | None]], offset: int) -> tuple[Json, int]:
+        """With the offset of the token that would follow."""
         tokens, offsets = [self._spelling(token) for token, _ in entries], []
         for (token, _), spelling in zip(entries, tokens, strict=True):
-            offsets.append(self._offsets[index])
-            self._offsets[index] += 0 if self._model.vocabulary.is_special(token) else len(spelling)
+            offsets.append(offset)
+            offset += 0 if self._model.vocabulary.is_special(token) else len(spelling)
         columns = {
             "tokens": tokens,
             "token_logprobs": [each and each.logprob for _, each in entries],
             "top_logprobs": [each and self._rivals(each) for _, each in entries],
             "text_offset": offsets,
         }
-        return {"text": text, "logprobs": columns}
+        return columns, offset
 
     def _rivals(self, logprob: Logprob) -> dict[str, float]:
         """With the token itself. Of two that are spelt alike, the likelier stays."""
@@ -160,6 +188,12 @@ class Reply:
                 ),
             }
         return usage
+
+
+def _require_small_echo(generations: Sequence[Generation], logprobs: int) -> None:
+    if (entries := sum(len(each.prompt.sent_ids) for each in generations) * (1 + logprobs)) > MAX_ECHO_ENTRIES:
+        message = f"with echo, prompt tokens x n x (1 + logprobs) is {entries}, and the limit is {MAX_ECHO_ENTRIES}"
+        raise ApiError(400, message, "echo", "invalid_value")
 
 
 def _tool_call(call: ToolCall) -> Json:

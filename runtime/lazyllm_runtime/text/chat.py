@@ -13,26 +13,47 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.text.content_parts import Part, as_parts, flattened
+from lazyllm_runtime.errors import LazyLLMError, require_flag
+from lazyllm_runtime.text.content_parts import Part, as_parts, flattened, has_image
 
 Messages = Sequence[Mapping[str, Any]]
 
+MAX_MESSAGES = 10_000
 
-def checked_messages(messages: Messages) -> Messages:
-    """A message that calls tools may have no content."""
+
+def normalised_messages(messages: Messages, takes_images: bool) -> list[dict[str, Any]]:
+    """Checked copies that encode as `messages` do. Content is a string, unless it has an image. `prune` stays."""
+    plain = checked_messages(split_off_images(messages, takes_images)[0])
+    return [
+        {**message, "content": given["content"]} if has_image(message["content"]) else message
+        for message, given in zip(plain, messages, strict=True)
+    ]
+
+
+def checked_messages(messages: Messages) -> list[dict[str, Any]]:
+    """An assistant's message may have no content."""
     for index, message in enumerate(messages):
-        calls_only = isinstance(message, Mapping) and message.get("content") is None and message.get("tool_calls")
-        for field in ("role",) if calls_only else ("role", "content"):
+        is_reply = isinstance(message, Mapping) and (message.get("role") == "assistant" or message.get("tool_calls"))
+        for field in ("role",) if is_reply and message.get("content") is None else ("role", "content"):
             if not isinstance(message, Mapping) or not isinstance(message.get(field), str):
                 raise LazyLLMError(f"chat message {index} needs a string {field!r}")
+        if message.get("prune") is not None:
+            require_flag(f"'prune' in chat message {index}", message["prune"])
     if not any(message.get("content") or message.get("tool_calls") for message in messages):
         raise LazyLLMError("the prompt is empty")
-    return [{**message, "content": message.get("content") or ""} for message in messages]
+    return [_without_blanks(message) for message in messages]
+
+
+def _without_blanks(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates ask whether a message has a key, so a null or an empty list of calls must go."""
+    kept = {name: value for name, value in message.items() if (value if name == "tool_calls" else value is not None)}
+    return kept | {"content": message.get("content") or ""}
 
 
 def split_off_images(messages: Messages, takes_images: bool) -> tuple[Messages, list[Part]]:
     """Every list of parts becomes a string."""
+    if len(messages) > MAX_MESSAGES:
+        raise LazyLLMError(f"the chat has {len(messages)} messages, and the limit is {MAX_MESSAGES}")
     plain, images = [], []
     for index, message in enumerate(messages):
         if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
@@ -45,7 +66,7 @@ def split_off_images(messages: Messages, takes_images: bool) -> tuple[Messages, 
 
 def render_chat(template: str, messages: Messages, variables: Mapping[str, Any], in_parts: bool = False) -> str:
     given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
-    messages = checked_messages(messages)
+    messages = [{name: each[name] for name in each if name != "prune"} for each in checked_messages(messages)]
     if in_parts:
         messages = [{**message, "content": as_parts(message["content"])} for message in messages]
     try:

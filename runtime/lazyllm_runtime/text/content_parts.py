@@ -6,6 +6,7 @@ from typing import Any
 from uuid import uuid4
 
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.hints import without_hints
 
 Part = Mapping[str, Any]
 
@@ -20,19 +21,33 @@ def flattened(content: Sequence[Any], owner: str, takes_images: bool) -> tuple[s
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind == "text" and isinstance(part.get("text"), str):
             texts.append(part["text"])
+        elif kind == "refusal" and isinstance(part.get("refusal"), str):
+            texts.append(part["refusal"])
         elif kind not in ("image", "image_url"):
             raise LazyLLMError(f"a part of {owner} is {reprlib.repr(part)}; give a text, an image_url or an image")
         elif not takes_images:
             raise LazyLLMError(f"{owner} has an image, but this bundle's model reads only text")
         else:
             texts.append(_IMAGE)
-            images.append(part)
+            images.append(_plain_image(part))
     return (_SEAM if images else "\n").join(texts), images
+
+
+def _plain_image(fields: Part) -> Part:
+    """`high` is the most detail that a model here takes, so it serves for `original`."""
+    plain = without_hints(fields)
+    if isinstance(plain.get("image_url"), Mapping):
+        plain["image_url"] = _plain_image(plain["image_url"])
+    return plain | {"detail": "high"} if plain.get("detail") == "original" else plain
 
 
 def as_parts(text: str) -> list[Part]:
     """As a vision model's template takes them."""
     return [{"type": "image"} if each == _IMAGE else {"type": "text", "text": each} for each in text.split(_SEAM)]
+
+
+def has_image(text: str) -> bool:
+    return _IMAGE in text
 
 
 def ends_in_image(text: str) -> bool:

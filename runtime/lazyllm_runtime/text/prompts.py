@@ -17,7 +17,7 @@ from lazyllm_runtime.bundle.folder import describe_file
 from lazyllm_runtime.bundle.manifest import StoredFile
 from lazyllm_runtime.errors import LazyLLMError, OptionError, PromptTooLongError, blaming, require_flag
 from lazyllm_runtime.options import ChatOptions
-from lazyllm_runtime.text.chat import Messages, checked_messages, render_chat, split_off_images
+from lazyllm_runtime.text.chat import Messages, checked_messages, normalised_messages, render_chat, split_off_images
 from lazyllm_runtime.text.content_parts import ends_in_image
 from lazyllm_runtime.text.control_tokens import ControlTokens
 from lazyllm_runtime.text.files import MAX_JSON_CHARACTERS, read_text
@@ -92,6 +92,9 @@ class PromptEncoder:
                 items + reply_start, add_special_tokens=not (start_token and items.startswith(start_token))
             )
         return items if isinstance(items, VisualPrompt) else self._checked(items)
+
+    def normalised(self, messages: Messages) -> list[dict[str, Any]]:
+        return normalised_messages(messages, bool(self._vision))
 
     @cached_property
     def tool_template(self) -> ToolTemplate:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazyllm_runtime.errors import LazyLLMError, OptionError, blaming, require_fields, require_flag
+from lazyllm_runtime.hints import without_hints
 from lazyllm_runtime.options import RequestOptions
 
 MAX_TOOLS, MAX_TOOLS_CHARACTERS = 128, 2**18
@@ -53,6 +54,7 @@ def checked_tools(tools: object) -> list[dict[str, Any]]:
         if len(tools or ()) > MAX_TOOLS:
             raise LazyLLMError(f"there are {len(tools or ())} tools, and the limit is {MAX_TOOLS}")
         plain: list[dict[str, Any]] = checked_json("tools", tools or [], MAX_TOOLS_CHARACTERS)
+        plain = [_without_hints(tool) for tool in plain]
         names = [_checked_name(f"tools[{index}]", tool) for index, tool in enumerate(plain)]
         for name in (name for name in names if names.count(name) > 1):
             raise LazyLLMError(f"two tools are named {name!r}")
@@ -85,6 +87,13 @@ def tool_use(options: RequestOptions, call_format: str | None) -> ToolUse | None
         if (name := _checked_name("tool_choice", choice)) not in schemas:
             raise LazyLLMError(f"tool_choice names {name!r}, which is not among the tools")
     return ToolUse({name: schemas[name]}, True, False, call_format)
+
+
+def _without_hints(tool: Any) -> Any:
+    """The model should not read them."""
+    if not isinstance(tool, dict) or not isinstance(tool.get("function"), dict):
+        return tool
+    return without_hints(tool) | {"function": without_hints(tool["function"])}
 
 
 def _checked_name(owner: str, tool: object) -> str:
