@@ -125,9 +125,10 @@ def require_report_path(out: Path, mark: str) -> None:
 
 
 def as_json_line(completion: Completion) -> str:
-    """Without the fields that no command can ask for."""
+    """Calls and log-probabilities are left out unless there are some."""
     shown = asdict(completion)
-    return json.dumps({each.name: shown[each.name] for each in fields(completion) if not each.kw_only})
+    names = (each.name for each in fields(completion) if not each.kw_only or shown[each.name])
+    return json.dumps({name: shown[name] for name in names})
 
 
 def shortened(name: str) -> str:

@@ -1,20 +1,23 @@
 """lazyllm-run"""
 
+import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from lazyllm_runtime import LazyLLMError
+from lazyllm_runtime import Completion, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.engine.observer import UNOBSERVED
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.options import RequestOptions
 from lazyllm_runtime.text.content_parts import user_message
-from lazyllm_runtime.text.files import read_json, read_text
+from lazyllm_runtime.text.files import read_text
 from lazyllm_runtime.text.prompts import Prompt, max_prompt_characters
 from lazyllm_tools.command_line import (
     BackendOption,
@@ -28,6 +31,7 @@ from lazyllm_tools.command_line import (
     run_command,
 )
 from lazyllm_tools.explain import PAGE_MARK, Depths, write_explanation
+from lazyllm_tools.saved_request import SavedRequest, read_saved_request
 
 
 def run_prompt(
@@ -41,7 +45,9 @@ def run_prompt(
         str | None,
         Option(help="dense, retrieval, paper, critiprefill, registers, a JSON file or text. Default: the bundle's."),
     ] = None,
-    max_new_tokens: Annotated[int, Option(help="The most tokens to generate.")] = DEFAULT_NEW_TOKENS,
+    max_new_tokens: Annotated[
+        int | None, Option(help=f"The most tokens to generate. Default: {DEFAULT_NEW_TOKENS}.")
+    ] = None,
     temperature: Annotated[float | None, Option(help="Sample at this temperature. Default: greedy.")] = None,
     top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens that make up this share.")] = None,
     top_k: Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")] = None,
@@ -56,7 +62,7 @@ def run_prompt(
     ] = None,
     system: Annotated[str | None, Option(help="A system message to put before the prompt. Implies --chat.")] = None,
     messages: Annotated[
-        Path | None, Option(help="A JSON file with a list of chat messages, in place of a prompt.")
+        Path | None, Option(help="A JSON file with chat messages or a whole chat request, in place of a prompt.")
     ] = None,
     query: Annotated[
         str | None, Option(help="The text that the answer must address. Default: found in the prompt.")
@@ -83,44 +89,42 @@ def run_prompt(
     most_characters = max_prompt_characters(Bundle(folder).manifest.shape.max_context)
     opening = [] if system is None else [{"role": "system", "content": system}]
     request: Prompt
+    saved = SavedRequest([])
     if messages is not None:
-        request = [*opening, *_read_messages(messages, most_characters)]
+        saved = read_saved_request(messages, 2 * most_characters)
+        request = [*opening, *saved.messages]
     else:
         text = _read_prompt(prompt_file, most_characters) if prompt is None else prompt
         request = [*opening, user_message(text, image or [], detail)] if chat or opening or image else text
+    for name in ("logprobs", "prompt_logprobs"):
+        if name in saved.options and not as_json:
+            raise LazyLLMError(f"the messages file asks for {name}, which only --json prints")
     if explain:
         require_replaceable("--explain", explain, PAGE_MARK)
     settings = EngineSettings(backend, device, threads, special_tokens_in_messages=special_tokens_in_messages)
     model, depths = Model.load(folder, settings), Depths()
+    flags = RequestOptions(
+        temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query, speculate=speculate
+    )
+    options: Any = {**saved.options, **{name: value for name, value in flags.items() if value is not None}}
+    chosen = saved.policy if policy is None else policy
     generation = model.generation(
-        request,
-        max_new_tokens,
-        policy,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        seed=seed,
-        stop=stop,
-        query=query,
-        speculate=speculate,
+        request, saved.max_new_tokens if max_new_tokens is None else max_new_tokens, chosen, **options
     )
     with model.engine.observed_by(depths if explain else UNOBSERVED):
         for chunk in model.engine.stream(generation):
             if not as_json:
-                print(chunk.text, end="\n" if chunk.completion else "", flush=True)
-            elif chunk.completion:
-                print(as_json_line(chunk.completion), flush=True)
+                print(chunk.text, end="", flush=True)
+            if chunk.completion:
+                print(as_json_line(chunk.completion) if as_json else _calls_as_lines(chunk.completion), flush=True)
             if chunk.completion and explain:
-                write_explanation(explain, model, depths, chunk.completion, policy or "default")
+                write_explanation(explain, model, depths, chunk.completion, str(chosen or "default"))
 
 
-def _read_messages(file: Path, max_characters: int) -> list[dict[str, Any]]:
-    name = f"the messages file {file}"
-    content = read_json(file, name, 2 * max_characters)
-    messages = content.get("messages") if isinstance(content, dict) else content  # As in a request's body.
-    if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
-        raise LazyLLMError(f'{name} must hold a list of objects such as {{"role": "user", "content": "Hello"}}')
-    return messages
+def _calls_as_lines(completion: Completion) -> str:
+    """To follow the answer's text, each on a line of its own."""
+    lines = [json.dumps(asdict(call), ensure_ascii=False) for call in completion.tool_calls]
+    return "\n".join(["", *lines] if completion.text else lines)
 
 
 def _read_prompt(file: Path | None, max_characters: int) -> str:
