@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from lazyllm_export.shards import StoredTensor, stored_tensors
 from lazyllm_runtime.backends.torch.weightless_model import stored_names, weightless_model
 from lazyllm_runtime.errors import LazyLLMError, require_number
-from lazyllm_runtime.text.files import read_json
+from lazyllm_runtime.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"

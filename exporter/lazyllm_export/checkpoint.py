@@ -21,7 +21,7 @@ from lazyllm_export.vision.processor import load_processor
 from lazyllm_export.vision.whole_model import decoder_config, renamed_tensors
 from lazyllm_runtime.bundle.manifest import GENERATION_DEFAULTS, is_generation_default
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
-from lazyllm_runtime.text.files import MAX_JSON_CHARACTERS, read_json, read_text
+from lazyllm_runtime.files import MAX_JSON_CHARACTERS, read_json, read_text
 
 logger = logging.getLogger("lazyllm_export")
 

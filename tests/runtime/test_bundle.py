@@ -1,3 +1,4 @@
+import inspect
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -122,3 +123,9 @@ def test_any_edit_of_a_manifest_is_valid_or_a_clear_error(tmp_path_factory, data
         resolve_policy("default", manifest)
         (folder / "manifest.json").write_text(manifest.to_json())
         assert Bundle(folder).manifest.to_json() == manifest.to_json()
+
+
+def test_reading_a_bundle_needs_nothing_of_text():
+    sources = list(Path(inspect.getfile(Bundle)).parent.glob("*.py"))
+    assert sources
+    assert [each.name for each in sources if "lazyllm_runtime.text" in each.read_text()] == []

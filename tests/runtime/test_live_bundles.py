@@ -11,7 +11,7 @@ import pytest
 
 from lazyllm_runtime import LLM, LazyLLMError, Policy
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.text.files import MAX_JSON_PARTS, parse_json
+from lazyllm_runtime.files import MAX_JSON_PARTS, parse_json
 from lazyllm_runtime.writing import locked, replace_text, replacing
 from lazyllm_tools.calibration.search import Fit
 from lazyllm_tools.calibration.storage import store

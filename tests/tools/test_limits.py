@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lazyllm_runtime import LazyLLMError
-from lazyllm_runtime.text.files import MAX_NESTING, parse_json
+from lazyllm_runtime.files import MAX_NESTING, parse_json
 
 HUGE = 5 * 2**30
 

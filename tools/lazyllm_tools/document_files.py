@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.files import read_json, read_json_lines, read_text
 from lazyllm_runtime.rag.documents import MAX_CHARACTERS, MAX_DOCUMENTS, require_text
-from lazyllm_runtime.text.files import read_json, read_json_lines, read_text
 
 logger = logging.getLogger("lazyllm_tools")
 

@@ -11,7 +11,7 @@ from typer import Option
 
 from lazyllm_runtime.aliases import ALIASES
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
-from lazyllm_runtime.text.files import read_text
+from lazyllm_runtime.files import read_text
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration.budget import DEFAULT_BUDGET_S, OutOfTimeError
 from lazyllm_tools.command_line import ThreadsOption, progress_bar, run_command

@@ -13,11 +13,11 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.engine.observer import UNOBSERVED
 from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.files import read_text
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.options import RequestOptions
 from lazyllm_runtime.text.content_parts import user_message
-from lazyllm_runtime.text.files import read_text
 from lazyllm_runtime.text.prompts import Prompt, max_prompt_characters
 from lazyllm_tools.command_line import (
     BackendOption,

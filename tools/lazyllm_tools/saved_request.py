@@ -7,12 +7,12 @@ from typing import Any
 
 from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS
 from lazyllm_runtime.errors import LazyLLMError, require_fields, require_flag, require_integer
+from lazyllm_runtime.files import read_json
 from lazyllm_runtime.hints import is_harmless
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.openai_forms import MESSAGE_FIELDS, document_text, message_from_openai, options_from_openai
 from lazyllm_runtime.options import RequestOptions
 from lazyllm_runtime.pruning.policy_names import PolicyLike
-from lazyllm_runtime.text.files import read_json
 
 _LENGTHS = "max_completion_tokens", "max_tokens"
 _SET_BY_THE_COMMAND = "model", "stream", "stream_options"

@@ -21,7 +21,7 @@ from lazyllm_runtime.bundle.manifest import (
 )
 from lazyllm_runtime.bundle.palettes import expand, expanded_name
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.text.files import read_json
+from lazyllm_runtime.files import read_json
 
 Stamp = tuple[int, ...]
 """What any write to a file changes."""

@@ -10,7 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from lazyllm_runtime.bundle import Bundle, w8a8
 from lazyllm_runtime.bundle.manifest import ENCODER, weights_role
 from lazyllm_runtime.bundle.quantisation import CODES, SCALES, ZERO_POINTS, dequantise
-from lazyllm_runtime.text.files import read_json
+from lazyllm_runtime.files import read_json
 
 
 def stored_config(bundle: Bundle, role: str = "config.json") -> PreTrainedConfig:

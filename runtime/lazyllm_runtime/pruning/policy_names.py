@@ -10,8 +10,8 @@ from typing import Any
 from lazyllm_runtime.bundle.additions import REGISTERS, addition_role
 from lazyllm_runtime.bundle.manifest import Manifest, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.files import parse_json, read_json
 from lazyllm_runtime.pruning.policy import CritiPrefill, Cut, Policy, policy_from_json
-from lazyllm_runtime.text.files import parse_json, read_json
 
 PolicyLike = Policy | Mapping[str, Any] | str | os.PathLike[str]
 

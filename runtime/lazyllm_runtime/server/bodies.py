@@ -19,11 +19,11 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.files import parse_json
 from lazyllm_runtime.hints import SWITCHED_OFF, is_harmless
 from lazyllm_runtime.request_maker import MAX_ANSWERS
 from lazyllm_runtime.server.api_errors import ApiError, unsupported
 from lazyllm_runtime.text.chat import MAX_MESSAGES
-from lazyllm_runtime.text.files import parse_json
 
 MAX_STOPS, MAX_DOCUMENTS = 64, 10_000
 

@@ -1,1 +1,1 @@
-"""Prompts, chat templates, detokenising and text files."""
+"""Prompts, chat templates, tools and detokenising."""

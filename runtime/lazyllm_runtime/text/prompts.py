@@ -16,11 +16,11 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.folder import describe_file
 from lazyllm_runtime.bundle.manifest import StoredFile
 from lazyllm_runtime.errors import LazyLLMError, OptionError, PromptTooLongError, blaming, require_flag
+from lazyllm_runtime.files import MAX_JSON_CHARACTERS, read_text
 from lazyllm_runtime.options import ChatOptions
 from lazyllm_runtime.text.chat import Messages, checked_messages, normalised_messages, render_chat, split_off_images
 from lazyllm_runtime.text.content_parts import ends_in_image
 from lazyllm_runtime.text.control_tokens import ControlTokens
-from lazyllm_runtime.text.files import MAX_JSON_CHARACTERS, read_text
 from lazyllm_runtime.text.tool_templates import ToolTemplate
 from lazyllm_runtime.text.tools import checked_json, checked_tools
 from lazyllm_runtime.vision.images import Picture

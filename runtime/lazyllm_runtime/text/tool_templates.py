@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.files import MAX_LINE_CHARACTERS, parse_json
 from lazyllm_runtime.text.chat import Messages
-from lazyllm_runtime.text.files import MAX_LINE_CHARACTERS, parse_json
 from lazyllm_runtime.text.tool_calls import CLOSING_TAG, OPENING_TAG
 from lazyllm_runtime.text.tools import HERMES, LLAMA_3, checked_json
 

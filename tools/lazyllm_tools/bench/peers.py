@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lazyllm_runtime.bundle.manifest import W8A8, Manifest
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
-from lazyllm_runtime.text.files import read_json
+from lazyllm_runtime.files import read_json
 from lazyllm_tools.bench.engines import Engine, GenAi, LlamaCpp, Transformers
 from lazyllm_tools.bench.openvino import MODEL_FILE, OpenVino
 

@@ -15,10 +15,10 @@ import numpy as np
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
+from lazyllm_runtime.files import read_json_lines
 from lazyllm_runtime.routing.router import check_query
 from lazyllm_runtime.text.content_parts import user_message
 from lazyllm_runtime.text.detokeniser import find_tokens, token_texts
-from lazyllm_runtime.text.files import read_json_lines
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_runtime.vision.visual_prompt import tiles_in
 from lazyllm_tools.evaluation.metrics import METRICS, opening_line

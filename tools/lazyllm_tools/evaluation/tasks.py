@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from lazyllm_runtime.errors import LazyLLMError, require_fields, require_integer
-from lazyllm_runtime.text.files import read_json
+from lazyllm_runtime.files import read_json
 from lazyllm_tools.evaluation.metrics import METRICS
 
 TASKS_NAME = "tasks.json"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.text.files import read_json_lines
+from lazyllm_runtime.files import read_json_lines
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_runtime.vision.images import Picture
 from lazyllm_tools.evaluation.records import read_data, text_prompts
