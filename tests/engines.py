@@ -5,7 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
+
+from lazyllm_runtime.engine.fill import Fill
 from lazyllm_runtime.engine.observer import Observer
+from lazyllm_runtime.engine.prompt import PlannedPrompt
+from lazyllm_runtime.pruning.plan import make_plan
+from lazyllm_runtime.pruning.policy import Policy
 
 
 def scheduler_of(llm):
@@ -72,20 +78,36 @@ def record_calls(llm, monkeypatch):
     return calls
 
 
+def wait_until_idle(llm):
+    llm._model.engine.wait_until_idle()
+
+
 class ManualRun:
     """Steps an idle LLM's scheduler on this thread, so that a test decides when each request arrives."""
 
     def __init__(self, llm):
         self.model, self.scheduler, self.outcomes = llm._model, scheduler_of(llm), {}
-        with llm._model.engine._stepping:  # Its own thread has finished.
-            pass
+        wait_until_idle(llm)
 
     def add(self, prompt, max_new_tokens, policy, **options):
-        generation = self.model.generation(prompt, max_new_tokens, policy, **options)
-        generation.deliver = lambda outcome, last: last and self.outcomes.setdefault(generation, outcome)
-        self.scheduler.add(generation)
-        return generation
+        return self.add_together([self.model.generation(prompt, max_new_tokens, policy, **options)])[0]
 
-    def finish(self):
-        while self.scheduler.step():
+    def add_together(self, requests):
+        """As one caller's."""
+        for request in requests:
+            request.deliver, request.caller = partial(self._deliver, request), requests[0].caller
+            self.scheduler.add(request)
+        return requests
+
+    def finish(self, idle=False):
+        """With `idle`, background requests run too."""
+        while self.scheduler.step() or (idle and self.scheduler.step_in_background()):
             pass
+
+    def _deliver(self, request, outcome, last):
+        if last:
+            self.outcomes.setdefault(request, outcome)
+
+
+def fill_of(token_ids, layers):
+    return Fill(PlannedPrompt(np.array(token_ids), make_plan(Policy(), layers, len(token_ids), 0)))

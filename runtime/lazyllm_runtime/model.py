@@ -26,6 +26,7 @@ from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError, explaining_memory_errors
 from lazyllm_runtime.options import RequestOptions
+from lazyllm_runtime.planning.warm_prefix import WarmPrefixes
 from lazyllm_runtime.pruning.plan import REGISTERS_ROUTE, fixed_plan, make_plan
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import (
@@ -58,6 +59,7 @@ class Model:
         pool = KVPool(backend, None if settings.kv_cache_mb is None else _bytes(settings.kv_cache_mb))
         prefix_cache = _prefix_cache(backend, settings.prefix_cache_mb) if settings.prefix_cache_mb else None
         self.engine = Engine(Scheduler(backend, pool, prefix_cache, settings.max_sequences))
+        self.warm_prefixes = WarmPrefixes(self.engine)
         self.router = Router(self.encoder)
         self.vocabulary = Vocabulary(self.encoder.tokenizer, self.manifest.shape.vocab_size, self.end_token_ids)
         budget = _bytes(settings.documents_cache_mb)
@@ -131,7 +133,7 @@ class Model:
         query: str | None = None,
     ) -> None:
         """`choose` sees the logits of up to `steps` steps, and gives the token to go on with, or None to end."""
-        planned = self.plan(token_ids, policy, steps - 1, query)
+        planned = self.warm_prefixes.finished(self.plan(token_ids, policy, steps - 1, query))
         self.engine.result(Scripted(planned, lambda logits: choose(require_finite(logits))))
 
     def logits_along(

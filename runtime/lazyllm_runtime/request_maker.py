@@ -94,6 +94,7 @@ class RequestMaker:
         if within_pool:
             planned = replace(planned, plan=pool.shortened_to_fit(planned.plan))
         pool.require_room(planned.plan)
+        planned = self._model.warm_prefixes.finished(planned)
         decoders = self._decoders(token_ids, planned.plan.decode_steps + 1, self._n)
         for decoder in () if is_reply else decoders:  # A reply is a text of its own.
             decoder.text.continue_from(token_ids)

@@ -13,8 +13,9 @@ from lazyllm_runtime.backends.choice import open_backend
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.request_maker import RequestMaker
 from tests.checkpoints import CONTEXT, LAYERS, random_prompt
-from tests.engines import ManualRun, Recorder, backend_of, on, record_calls, scheduler_of, tune, watching
+from tests.engines import ManualRun, Recorder, backend_of, fill_of, on, record_calls, scheduler_of, tune, watching
 from tests.methods import SETTINGS
 from tests.schedules import EDGE_SCHEDULES, cuts, random_policy
 
@@ -54,7 +55,7 @@ def tokens_by_layer(steps):
     ("backend", "seeds"), [("onnxruntime", range(16)), ("torch", range(16, 18)), ("onnxruntime stored", range(18, 21))]
 )
 def test_any_mix_gives_each_sequence_what_it_gets_alone(llm, with_settings, monkeypatch, backend, seeds):
-    set_aside = cancelled = widest = 0
+    preempted = cancelled = widest = 0
     for seed in seeds:
         generator = random.Random(seed)
         jobs, reuses = [random_job(generator) for _ in range(7)], seed % 4 == 3
@@ -97,21 +98,141 @@ def test_any_mix_gives_each_sequence_what_it_gets_alone(llm, with_settings, monk
                 assert found.stats.prefill_tokens_per_layer == expected.stats.prefill_tokens_per_layer
                 assert found.stats.prompt_computed == expected.stats.prompt_computed
         assert run.scheduler.pool.used_bytes == 0
-        set_aside += run.scheduler.times_set_aside
+        preempted += run.scheduler.preemptions
         widest = max(widest, *(len(rows) for _, rows in calls))
     assert (widest > 1) == ("stored" not in backend)
-    assert backend != "onnxruntime" or (set_aside > 3 and cancelled > 3)
+    assert backend != "onnxruntime" or (preempted > 3 and cancelled > 3)
+
+
+def answers(llm, prompt, new_tokens, policy="dense", n=1, **options):
+    return RequestMaker(llm._model, options, None, n).generations(prompt, new_tokens, policy)
+
+
+def pool_for(llm, job, share):
+    """In MB, that many times what the job may need."""
+    return share * scheduler_of(llm).pool.most_bytes(llm._model.generation(*job[:3]).prompt.plan) / 2**20
+
+
+def checked_step(run, calls):
+    """As the engine steps. Each must end a request or move one on, unless all wait for their readers."""
+    scheduler, before = run.scheduler, (len(calls), len(run.outcomes))
+
+    def state():
+        return [(each, each.prefilled, each.task and id(each.task.work)) for each in entries()]
+
+    def entries():
+        return [*scheduler.running, *scheduler.background]
+
+    earlier, had_work = state(), any(not each.is_paused for each in [*scheduler.running, *scheduler.waiting])
+    goes_on = scheduler.step() or (not had_work and scheduler.step_in_background())
+    if goes_on or had_work:
+        assert (len(calls), len(run.outcomes)) != before or state() != earlier
+    held = sum(each.sequence.caches.bytes for each in entries() if each.sequence)
+    assert held == scheduler.pool.used_bytes <= scheduler.pool.budget_bytes
+    assert len(scheduler.running) <= scheduler.max_sequences
+    return goes_on or had_work
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_long_answers_in_a_tight_pool_always_move_on(llm, with_settings, monkeypatch, seed):
+    generator, policies = random.Random(seed), ["dense", "dense", "paper", NO_REVIVAL, EDGE_SCHEDULES["revival budget"]]
+    jobs = [
+        (random_prompt(generator.randint(4, 30), index), generator.choice([90, 140]), generator.choice(policies))
+        for index in range(4)
+    ]
+    pool = max(pool_for(llm, job, generator.choice([1, 1.3, 2.2])) for job in jobs)
+    shared = with_settings(kv_cache_mb=pool, max_sequences=generator.choice([3, 16]), prefix_cache_mb=0.3)
+    run, calls, behind = ManualRun(shared), record_calls(shared, monkeypatch), set()
+    asked = {"temperature": 1, "seed": seed, "ignore_eos": True}
+    callers = [answers(shared, *job, n=generator.choice([1, 1, 3]), **asked) for job in jobs]
+    requests = [each for caller in callers for each in caller]
+    for each in requests:
+        each.reader_is_behind = lambda each=each: each in behind
+    fills = [[fill_of(random_prompt(generator.randint(20, 80), 50 + index), LAYERS)] for index in range(3)]
+    unsent, tokens, steps_since_a_token = generator.sample([*callers, *fills], 7), 0, 0
+
+    while (goes_on := checked_step(run, calls)) or unsent or behind:
+        if unsent and generator.random() < 0.1:
+            run.add_together(unsent.pop())
+        if generator.random() < 0.005:
+            behind |= set(generator.sample(requests, generator.choice([1, len(requests)])))
+        elif not goes_on or generator.random() < 0.02:
+            behind.clear()
+            checked_step(run, calls)
+        # Catching up moves a request on too, but it must lead to a new token.
+        earlier, tokens = tokens, sum(len(each.generated) for each in requests)
+        steps_since_a_token = 0 if tokens > earlier else steps_since_a_token + 1
+        assert steps_since_a_token < 140 * (LAYERS + 1)
+    run.finish(idle=True)
+
+    assert run.scheduler.preemptions > 1
+    assert [run.outcomes[fill] for (fill,) in fills] == [None] * 3
+    assert run.scheduler.pool.used_bytes == 0
+    for job, caller in zip(jobs, callers, strict=True):
+        assert [each.generated for each in caller] == [
+            each.token_ids for each in llm.generate_batch([job[0]], *job[1:], n=len(caller), **asked)
+        ]
+
+
+def test_eight_long_answers_finish_in_a_pool_that_holds_three(llm, with_settings):
+    prompts = [random_prompt(8, seed) for seed in range(8)]
+    run = ManualRun(with_settings(kv_cache_mb=pool_for(llm, (prompts[0], 150, "dense"), 3)))
+    generations = [run.add(prompt, 150, "dense", speculate="off", ignore_eos=True) for prompt in prompts]
+    assert not all(run.scheduler.step() for _ in range(1500))
+    assert run.scheduler.preemptions > 3
+    expected = llm.generate_batch(prompts, 150, "dense", ignore_eos=True)
+    assert [each.generated for each in generations] == [each.token_ids for each in expected]
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_sequences": 2}, {"kv_cache_mb": 0.5}])
+@pytest.mark.parametrize("kind", ["answers", "prompts", "long prompts"])
+def test_one_callers_many_requests_do_not_keep_another_waiting(with_settings, limit, kind):
+    llm, length = with_settings(**limit), 100 if kind == "long prompts" else 8
+    run, asked = ManualRun(llm), {"speculate": "off", "ignore_eos": True}
+    if kind == "answers":
+        many = answers(llm, random_prompt(length), 30, n=32, **asked)
+    else:
+        many = [answers(llm, random_prompt(length, seed), 30, **asked)[0] for seed in range(32)]
+    run.add_together(many)
+    for _ in range(6):
+        run.scheduler.step()
+    assert run.scheduler.queue_length == 0  # Or the server could refuse the other.
+    begun, other = sum(bool(each.generated) for each in many), run.add(random_prompt(length, 99), 1, "dense")
+    while not other.finished:
+        run.scheduler.step()
+    assert not any(each.finished for each in many)
+    assert kind != "long prompts" or sum(bool(each.generated) for each in many) <= begun + 3
+    run.scheduler.end_all(LazyLLMError("enough"))
+
+
+def test_callers_take_turns_at_a_single_place(with_settings):
+    llm = with_settings(max_sequences=1)
+    run = ManualRun(llm)
+    many = run.add_together(answers(llm, random_prompt(4), 3, n=4))
+    run.scheduler.step()
+    other = run.add(random_prompt(100), 1, "dense")
+    run.finish()
+    assert list(run.outcomes) == [many[0], other, *many[1:]]
+
+
+def test_a_prompts_logprobs_are_computed_once_for_all_its_answers(llm, with_settings, monkeypatch):
+    shared, rows, prompt = with_settings(max_sequences=4), [], random_prompt(40)
+    logits = backend_of(shared).logits
+    monkeypatch.setitem(vars(backend_of(shared)), "logits", lambda parts: rows.extend(map(len, parts)) or logits(parts))
+    found = shared.generate_batch([prompt], 1, "dense", n=10, prompt_logprobs=3)
+    assert sum(count for count in rows if count > 1) == 39
+    assert [each.prompt_logprobs for each in found] == [llm.generate(prompt, 1, prompt_logprobs=3).prompt_logprobs] * 10
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
 @pytest.mark.parametrize("policy", ["dense", "paper", NO_REVIVAL, EDGE_SCHEDULES["revival budget"]])
-def test_a_sequence_that_is_set_aside_catches_up(llm, with_settings, backend, policy):
+def test_a_sequence_that_is_preempted_catches_up(llm, with_settings, backend, policy):
     jobs = [(random_prompt(12, seed), 140, policy) for seed in range(2)]
     shared = with_settings(backend, kv_cache_mb=0.4)
     run = ManualRun(shared)
     generations = [run.add(*job, temperature=1, seed=3) for job in jobs]
     run.finish()
-    assert run.scheduler.times_set_aside == 1
+    assert run.scheduler.preemptions == 1
     assert [each.generated for each in generations] == [
         llm.generate(*job, temperature=1, seed=3).token_ids for job in jobs
     ]

@@ -10,13 +10,12 @@ from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.pruning.policy import policy_from_json, policy_to_json
 from tests.checkpoints import LAYERS, load_model
 from tests.commands import command
-from tests.passages import ANSWER, PASSAGES, QUESTION, asking, chat, numbered
+from tests.passages import ANSWER, QUESTION, asking
 from tests.schedules import observe
 from tests.servers import running
 
 POLICY = {"cuts": [{"layer": 3, "keep": 0.3}], "revive": 0, "routing": {}}
 VAGUE = "How far down does that shaft go?"
-OTHER_QUESTIONS = ["What was cut at Fenby Quarry?", "Which boats shelter in Dunn Harbour?", "Who built Tarn Mill?"]
 
 
 @pytest.fixture(scope="module")
@@ -71,48 +70,6 @@ def test_bad_routing_is_refused(routing):
 @pytest.mark.parametrize("routing", [{}, {"least_chance": None}, {"least_chance": 0.5, "trusting": True}])
 def test_routing_is_stored_whole(routing):
     assert policy_to_json(policy_from_json({"routing": routing})) == {"cuts": [], "routing": routing}
-
-
-@pytest.mark.parametrize(
-    ("questions", "routes"),
-    [
-        ([QUESTION, *OTHER_QUESTIONS], ["passages", "passages", "cached", "cached"]),
-        ([f"{word}. {VAGUE}" for word in ("Hi", "Good day", "Now", "Well")], ["cuts", "cached", "cached", "cached"]),
-    ],
-)
-def test_a_prefix_in_use_comes_to_be_cached_in_every_layer(roomy_bundle, roomy, questions, routes):
-    llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=16)
-    prompts = [asking(question) for question in questions]
-    found = [llm.generate(prompt, 3, POLICY) for prompt in prompts]
-    assert [each.stats.route for each in found] == routes
-    assert found[1].stats.prompt_computed < 0.5
-    assert (found[3].stats.reused_layers, found[3].stats.prompt_computed < 0.05) == (LAYERS, True)
-    assert [each.token_ids for each in found[2:]] == [
-        roomy.generate(each, 3, "dense").token_ids for each in prompts[2:]
-    ]
-    other = llm.generate(chat(f"{numbered(PASSAGES[5::-1])}\n\n{questions[0]}"), 1, POLICY)
-    assert other.stats.route == routes[0]
-
-
-def test_a_prefix_that_dense_left_is_used_at_once(roomy_bundle):
-    llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=16)
-    llm.generate(asking(VAGUE), 1, "dense")
-    assert llm.generate(asking(), 1, POLICY).stats.route == "cached"
-
-
-def test_a_prefix_too_big_to_cache_in_every_layer_is_never_run_dense(roomy_bundle):
-    llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=1)
-    assert {llm.generate(asking(each), 1, POLICY).stats.route for each in OTHER_QUESTIONS * 2} == {"passages"}
-
-
-def test_prefixes_that_would_push_each_other_out_are_never_run_dense(roomy_bundle):
-    llm = LLM(roomy_bundle, threads=1, prefix_cache_mb=16)
-    prompts = [
-        chat(f"{collection}\n\n{numbered(PASSAGES[:6])}\n\n{question}")
-        for question in OTHER_QUESTIONS
-        for collection in "ABCDEFGHIJKLMNOPQRSTUVWX"
-    ]
-    assert {llm.generate(each, 1, POLICY).stats.route for each in prompts} == {"passages"}
 
 
 def test_a_repeated_prompt_reuses_its_kept_passages(roomy_bundle):

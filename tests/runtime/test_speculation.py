@@ -50,7 +50,7 @@ def test_a_loop_takes_few_passes_unless_it_is_off_or_each_step_selects_afresh(ll
         llm.generate("a", speculate=True)
 
 
-def test_a_batch_with_drafts_and_a_pool_that_sets_requests_aside_keeps_its_answers(bundle, llm):
+def test_a_batch_with_drafts_and_a_pool_that_preempts_keeps_its_answers(bundle, llm):
     small = LLM(bundle, kv_cache_mb=0.3, threads=1)
     run, options = ManualRun(small), {"logit_bias": {7: 9, 8: 9}}
     jobs = [(random_prompt(12 + seed, seed), 90, ["dense", REVIVING][seed % 2]) for seed in range(3)]
@@ -59,7 +59,7 @@ def test_a_batch_with_drafts_and_a_pool_that_sets_requests_aside_keeps_its_answe
     assert [each.generated for each in generations] == [
         llm.generate(*job, speculate="off", **options).token_ids for job in jobs
     ]
-    assert scheduler_of(small).times_set_aside
+    assert scheduler_of(small).preemptions
     assert sum(chunk.completion.stats.accepted_tokens for chunk in run.outcomes.values())
 
 

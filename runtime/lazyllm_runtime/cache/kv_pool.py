@@ -54,6 +54,9 @@ class KVPool:
             plan, [min(has + steps, most) for has, most in zip(slots, plan.most_slots(), strict=True)]
         )
 
+    def can_hold(self, plan: Plan) -> bool:
+        return self.most_bytes(plan) <= self.budget_bytes
+
     def require_room(self, plan: Plan) -> None:
         """For the worst case, so that a request that is accepted can always finish."""
         if (needed := self.most_bytes(plan)) > self.budget_bytes:

@@ -1,5 +1,6 @@
 """What earlier prompts left that does not depend on any selection: the layers up to the first cut."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,7 +32,10 @@ def bytes_a_token(manifest: Manifest, layers: int) -> int:
 
 
 class PrefixCache:
-    """One array of the whole budget, so that it never fragments the heap. The host backs it only as it fills."""
+    """One array of the whole budget, so that it never fragments the heap. The host backs it only as it fills.
+
+    `known_length`, `best_start` and `holds` change nothing, and any thread may call them.
+    """
 
     def __init__(self, budget_bytes: int, manifest: Manifest, memory: Memory) -> None:
         self._shape = manifest.shape
@@ -51,11 +55,14 @@ class PrefixCache:
             stop = entry.start
         return prefixes[::-1]
 
-    def lengths_by_depth(self, token_ids: Indices) -> dict[int, int]:
-        """For each number of layers, how long a start of `token_ids` is known to have passed them."""
-        depths = sorted({entry.layers for entry in self._entries})
-        lengths = {layers: self._longest(layers, token_ids)[1] for layers in depths}
-        return {layers: length for layers, length in lengths.items() if length}
+    def known_length(self, layers: int, token_ids: Indices) -> int:
+        """Of what `find` would give."""
+        return self._match(layers, token_ids)[1]
+
+    def best_start(self, token_ids: Indices) -> tuple[int, int]:
+        """(layers, tokens) of the cached start that saves a dense prefill the most work."""
+        depths = sorted({self._shape.layers, *(entry.layers for entry in self._entries.copy())}, reverse=True)
+        return max(((layers, self.known_length(layers, token_ids)) for layers in depths), key=math.prod)
 
     def holds(self, layers: int, tokens: int) -> bool:
         return tokens * _numbers_a_token(self._shape, layers) <= len(self._pool)
@@ -85,13 +92,18 @@ class PrefixCache:
         states = numbers[in_caches:].reshape(count, -1) if layers < shape.layers else None
         return CachedPrefix(numbers[:in_caches].reshape(layers, 2, shape.kv_heads, count, -1), states)
 
-    def _longest(self, layers: int, token_ids: Indices) -> tuple[list[_Entry], int]:
-        """The entry that matches furthest, then its ancestors, all marked as used; and how far that is."""
+    def _match(self, layers: int, token_ids: Indices) -> tuple[_Entry | None, int]:
+        """The entry that matches furthest, and how far that is."""
         best, length = None, 0
-        for entry in self._entries:
+        for entry in self._entries.copy():  # The engine's thread may be changing the list.
             shared = shared_length(entry.token_ids, token_ids) if entry.layers == layers else 0
             if shared > max(length, entry.start):
                 best, length = entry, shared
+        return best, length
+
+    def _longest(self, layers: int, token_ids: Indices) -> tuple[list[_Entry], int]:
+        """The match, then its ancestors, all marked as used; and its length."""
+        best, length = self._match(layers, token_ids)
         chain = []
         while best:
             chain.append(best)

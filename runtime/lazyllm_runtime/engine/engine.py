@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
+from time import monotonic, sleep
 from typing import Any
 from weakref import WeakSet
 
@@ -32,6 +33,9 @@ class Engine:
         self._scheduler: Scheduler | None = scheduler
         self._arrivals: deque[Request[Any]] = deque()
         self._stepping = threading.Lock()
+        self._in_background = threading.RLock()
+        self._forking: set[int] = set()
+        """The threads that are about to fork."""
         self._woken = False
         self._this_thread = threading.local()
         self._closed_because: str | None = None
@@ -58,6 +62,22 @@ class Engine:
                 if self._scheduler:
                     self._scheduler.release()
                 self._scheduler = None
+
+    def seconds_stalled(self) -> float:
+        """How long some request has been awaited with no progress in any. Any thread may ask."""
+        scheduler = self._scheduler
+        awaited = [request.awaited_since for request in self._requests() if not request.reader_is_behind()]
+        return monotonic() - max(scheduler.progressed_at, min(awaited)) if scheduler and awaited else 0.0
+
+    def wait_until_idle(self) -> None:
+        """For tests and benchmarks. Background requests have then ended too, unless paused streams hold the pool."""
+        while not self._closed_because and (self._woken or self._stepping.locked()):
+            sleep(0.001)
+
+    def run_in_background(self, request: Request[Any]) -> None:
+        """At the lowest priority. Nobody waits for it, so it needs its own `deliver`."""
+        request.in_background = True
+        self._submit([request])
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
@@ -102,7 +122,7 @@ class Engine:
             while not last:
                 self.check_open()
                 request.check_cancelled()
-                turn = self._turn_to(request)
+                turn, request.awaited_since = self._turn_to(request), monotonic()
                 outcome, last = unread.get()
                 if not request.finished:
                     self._wake()
@@ -135,9 +155,10 @@ class Engine:
     def _sending(
         self, requests: Sequence[Request[Output]], deliver: Callable[[int, Output | Exception, bool], None]
     ) -> Iterator[Callable[[], None]]:
-        """A few go in at a time, so that other callers get their turn. All are abandoned at the end."""
+        """A few go in at a time, so that the queue stays short. All are abandoned at the end."""
+        caller = object()
         for index, request in enumerate(requests):
-            request.deliver = partial(deliver, index)
+            request.deliver, request.caller = partial(deliver, index), caller
         unsent = iter(requests)
         try:
             self._submit(list(islice(unsent, 2 * self.scheduler.max_sequences)))
@@ -147,7 +168,7 @@ class Engine:
                 request.abandoned = True
 
     def _turn_to(self, awaited: object) -> list[int]:
-        """Returns a cell that always holds the id of what this thread last waited for.
+        """Note what this thread now waits for. A stream looks in the returned list to see if that is still itself.
 
         A stream whose thread has turned to something else stops at once. So it joins none of that thread's batches,
         and a program with one thread gets the same rounding in every run.
@@ -162,6 +183,7 @@ class Engine:
         for request in requests:
             self.scheduler.pool.require_room(request.prompt.plan)
             request.stopwatch.start()
+            request.awaited_since = monotonic()
         self._arrivals.extend(requests)  # At once, so that they can share a prefill.
         self.check_open()  # Or `close` may have missed it.
         self._wake()
@@ -189,7 +211,15 @@ class Engine:
             return False
         while self._arrivals:
             self._scheduler.add(self._arrivals.popleft())
-        return self._scheduler.step()
+        if self._scheduler.step() or self._arrivals:
+            return True
+        with self._in_background:
+            return not self._forking and self._scheduler.step_in_background()
+
+    def _requests(self) -> list[Request[Any]]:
+        """Those that someone waits for."""
+        entries = [*scheduler.waiting, *scheduler.running] if (scheduler := self._scheduler) else []
+        return [each for each in (*self._arrivals.copy(), *(e.request for e in entries)) if not each.in_background]
 
     def _end_all(self, error: LazyLLMError) -> None:
         if self._scheduler:
@@ -197,14 +227,25 @@ class Engine:
         while self._arrivals:
             self._arrivals.popleft().deliver(type(error)(*error.args), True)
 
-    def _after_fork(self) -> None:
-        """The child has no engine thread, so a step that was under way would never end."""
-        scheduler = self._scheduler
-        if scheduler:  # Freeing a session waits for its threads, and those stayed in the parent.
+    def _before_fork(self) -> None:
+        """Background work stops after its running call, so that the child gets a back end that it can use."""
+        self._forking.add(threading.get_ident())
+        with self._in_background:
+            pass
+
+    def _after_fork_in_parent(self) -> None:
+        self._forking.discard(threading.get_ident())
+        if self._scheduler and self._scheduler.background:
+            self._wake()
+
+    def _after_fork_in_child(self) -> None:
+        """It has no engine thread, so a step that was under way would never end."""
+        if scheduler := self._scheduler:  # Freeing a session waits for its threads, and those stayed in the parent.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(scheduler.backend))))
-        if self._stepping.locked() and scheduler and (scheduler.running or scheduler.waiting or self._arrivals):
+        if self._stepping.locked() and self._requests():
             self._closed_because = "this process was forked during a request; load the LLM again in the child"
-        self._stepping = threading.Lock()
+        self._stepping, self._in_background = threading.Lock(), threading.RLock()
+        self._forking, self._woken = set(), False
 
 
 def _unless_failed(outcome: Output | Exception) -> Output:
@@ -221,4 +262,8 @@ def _for_every_engine(method: Callable[[Engine], None]) -> None:
 # Python stops a daemon thread wherever it is, and inside ONNX Runtime or torch that aborts the process.
 atexit.register(_for_every_engine, Engine.close)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=partial(_for_every_engine, Engine._after_fork))
+    os.register_at_fork(
+        before=partial(_for_every_engine, Engine._before_fork),
+        after_in_parent=partial(_for_every_engine, Engine._after_fork_in_parent),
+        after_in_child=partial(_for_every_engine, Engine._after_fork_in_child),
+    )

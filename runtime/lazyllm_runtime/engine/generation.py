@@ -43,7 +43,9 @@ class Generation(Request[Chunk]):
             return []
         if not self.generated:
             if (top := self._decoder.top_prompt_logprobs) is not None:
-                self.prompt_logprobs = yield from prompt_logprobs(sequence, top)
+                if top not in (tables := self.prompt.logprob_tables):
+                    tables[top] = yield from prompt_logprobs(sequence, top)
+                self.prompt_logprobs = tables[top].copy()
             self._ttft_s, self._reused_tokens = self.stopwatch.seconds, sequence.reused_tokens
         # Each token is chosen as it would be without drafts. A row counts only if the guess before it was right.
         chunks: list[Chunk] = []

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Observer:
-    """Called on the engine's thread. A sequence that was set aside is replayed as a new one, and is seen again."""
+    """Called on the engine's thread. A sequence that was preempted is replayed as a new one, and is seen again."""
 
     every_layer = False
     """Whether `computed` is called for each layer alone, which is slower."""

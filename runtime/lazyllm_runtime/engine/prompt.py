@@ -1,7 +1,7 @@
 """All that a sequence starts from, so that it can be started again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.cache.kv_cache import CachedPrefix
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.pruning.plan import Plan
+from lazyllm_runtime.results import Logprob
 from lazyllm_runtime.vision.registers import VisualLayout
 
 
@@ -31,10 +32,22 @@ class PlannedPrompt:
     computes_every_token: bool = False
     """So it takes nothing from the prefix cache."""
     visual: VisualLayout | None = None
+    given_ids: Indices | None = None
+    """If passages were dropped, the prompt without them."""
+    dropped: tuple[Any, ...] = ()
+    """Those passages."""
+    if_evicted: "PlannedPrompt | None" = None
+    """If the plan counts on a cached prefix, what to run should that be gone by the time it starts."""
+    fill: "PlannedPrompt | None" = None
+    """A dense prompt to compute into the prefix cache after this one, when the engine is idle."""
+    logprob_tables: dict[int, list[Logprob]] = field(default_factory=dict, init=False)
+    """Of its own tokens, by the number of rivals. The first of its answers builds the table for all."""
 
     @cached_property
     def token_ids(self) -> Indices:
         """Those that the model is given."""
+        if self.given_ids is not None:
+            return self.given_ids
         if self.visual:
             return self.visual.with_registers(self.sent_ids)
         return self.sent_ids if self.plan.kept is None else self.sent_ids[self.plan.kept]
@@ -64,12 +77,17 @@ class PlannedPrompt:
         return (self.visual.keyed(keys) if self.visual else keys)[: sparse.start if sparse else None]
 
     def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Sequence[CachedPrefix]:
-        if self.positions is not None or prefix_cache is None or self.computes_every_token:
+        if self.positions is not None or prefix_cache is None:
             return self.prefixes
-        reusable = max(0, len(self.token_ids) - self.plan.observation_window)
-        return prefix_cache.find(self.plan.stages[0].layers.stop, self.shareable_ids()[:reusable])
+        return prefix_cache.find(self.plan.stages[0].layers.stop, self._reusable_ids())
 
     def prefill_work(self, prefix_cache: PrefixCache | None) -> int:
-        """In tokens x layers, with what is cached now."""
-        reused = sum(map(len, self.cached_prefixes(prefix_cache)))
-        return self.plan.prefill_work - reused * len(self.plan.stages[0].layers)
+        """In tokens x layers, with what is cached now. Any thread may ask."""
+        layers, reused = self.plan.stages[0].layers.stop, sum(map(len, self.prefixes))
+        if prefix_cache:
+            reused += prefix_cache.known_length(layers, self._reusable_ids())
+        return self.plan.prefill_work - reused * layers
+
+    def _reusable_ids(self) -> Indices:
+        count = 0 if self.computes_every_token else len(self.token_ids) - self.plan.observation_window
+        return self.shareable_ids()[: max(0, count)]

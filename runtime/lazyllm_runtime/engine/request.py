@@ -1,4 +1,4 @@
-"""What the scheduler runs. A request outlives its sequence, which is dropped if the request is set aside."""
+"""What the scheduler runs. A request outlives its sequence, which is dropped if the request is preempted."""
 
 import reprlib
 import threading
@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.cache.aux_cache import MOST_STEP_TOKENS
+from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.decoding.logprobs import logprob_of
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.sequence import Sequence
@@ -49,10 +50,16 @@ class Stopwatch:
 
 
 class Request(ABC, Generic[Output]):
+    in_background = False
+    """If so, it runs only while the engine has nothing else to do, and is the first to lose its memory."""
+
     def __init__(self, prompt: PlannedPrompt, cancel: threading.Event | None = None, spent_s: float = 0.0) -> None:
         """`spent_s` is the time that it took to prepare."""
         self.prompt, self._cancel = prompt, cancel
         self.stopwatch = Stopwatch(spent_s)
+        self.caller = object()
+        """The requests of one call have the same, and share that caller's part of the batch."""
+        self.awaited_since = monotonic()
         self.generated: list[int] = []
         self.finished = self.abandoned = False
         self.deliver: Callable[[Output | Exception, bool], object]
@@ -64,8 +71,18 @@ class Request(ABC, Generic[Output]):
             raise RequestCancelledError("the request was cancelled")
         check_cancelled(self._cancel)
 
+    def prompt_to_start(self, prefix_cache: PrefixCache) -> PlannedPrompt:
+        """What the plan counted on may have left the cache while the request waited."""
+        other = self.prompt.if_evicted
+        return other if other and self.prompt.prefill_work(prefix_cache) > other.plan.prefill_work else self.prompt
+
+    def slots_to_start(self) -> list[int]:
+        """By stage, enough to reach its next token, even if it must first catch up."""
+        plan = self.prompt.plan
+        return plan.slots_after(plan.prefill_slots(), 0, len(self.generated))
+
     def next_tokens(self, sequence: Sequence, room: DraftRoom | None) -> Indices:
-        """After the request was set aside, a new sequence catches up on the tokens that were generated."""
+        """After the request was preempted, a new sequence catches up on the tokens that were generated."""
         if not sequence.length:
             return self.prompt.token_ids
         # Each token selects for itself where revival is on, so there they go one at a time, as they first did.

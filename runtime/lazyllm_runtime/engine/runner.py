@@ -11,8 +11,8 @@ from lazyllm_runtime.backends.batch import ForwardBatch, row_slices
 from lazyllm_runtime.backends.memory import Array
 from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, StreamWork, TileWork, Work
 
-_CALLS_A_TURN = 4
-"""A call cannot be interrupted, so a prefill's turn between two decode passes is cut into this many."""
+_CALLS_A_BUDGET = 4
+"""A call cannot be interrupted, so the token budget is spent in this many."""
 
 Kind = TypeVar("Kind", bound=Work)
 
@@ -54,8 +54,8 @@ class Runner:
         self._backend = backend
 
     @property
-    def turn_size(self) -> int:
-        """In rows x layers."""
+    def token_budget(self) -> int:
+        """The prefill between two decode passes, in rows x layers."""
         return self._backend.tuning.prefill_rows * self._backend.manifest.shape.layers
 
     def advance(self, first: Task, others: Sequence[Task]) -> int:
@@ -72,7 +72,7 @@ class Runner:
         if isinstance(work, TileWork):
             with first.ending_on_failure():
                 first.resume(self._backend.encode_tile(work.pixels))
-            return self.turn_size
+            return self.token_budget
         assert isinstance(first.work, LayerWork)
         batch = _batch(first, first.work, beside, self._fit_the_layers)
         # Stopping where another waits lets the two go on together.
@@ -107,7 +107,7 @@ class Runner:
     def _run_layers(self, stops: Sequence[int], batch: dict[Task, LayerWork]) -> int:
         works = list(batch.values())
         forward, start = ForwardBatch([work.segment for work in works]), works[0].layers.start
-        most_layers = max(1, self.turn_size // _CALLS_A_TURN // len(forward))
+        most_layers = max(1, self.token_budget // _CALLS_A_BUDGET // len(forward))
         stop = min(start + most_layers, *stops, *(work.layers.stop for work in works))
         logits = None
         if works[0].choose_slots:

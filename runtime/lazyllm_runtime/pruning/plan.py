@@ -121,12 +121,18 @@ def passage_plan(plan: Plan, kept: NDArray[np.bool_], reason: str) -> Plan:
     return replace(shorter, route=PASSAGES_ROUTE, reason=reason, kept=kept)
 
 
-def cached_plan(plan: Plan, count: int, cached_layers: int) -> Plan:
-    """The same request with all its `count` tokens and no cut, from a prefix that has passed `cached_layers`."""
+def uncut_plan(plan: Plan, cached_layers: int) -> Plan:
+    """The same tokens with no cut, from a prefix that has passed `cached_layers`."""
     edges = sorted({0, cached_layers, plan.stages[-1].layers.stop})
-    stages = [Stage(range(start, stop), count, None) for start, stop in pairwise(edges)]
+    stages = [Stage(range(start, stop), plan.prompt_tokens, None) for start, stop in pairwise(edges)]
+    return replace(plan, policy=Policy(), stages=stages)
+
+
+def cached_plan(plan: Plan, count: int, cached_layers: int) -> Plan:
+    """As `uncut_plan`, with all the `count` tokens that were sent."""
+    dense = make_plan(Policy(), plan.stages[-1].layers.stop, count, plan.decode_steps)
     reason = "most of the prompt has been seen before"
-    return Plan(Policy(), count, plan.decode_steps, slice(0, count - 1), stages, CACHED_ROUTE, reason)
+    return replace(uncut_plan(dense, cached_layers), route=CACHED_ROUTE, reason=reason)
 
 
 def fixed_plan(passing: NDArray[np.bool_], layers: int, layer_count: int, decode_steps: int, route: str) -> Plan:

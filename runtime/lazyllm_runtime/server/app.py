@@ -51,11 +51,15 @@ def create_app(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
+        try:
+            service.check_health()
+        except TimeoutError as error:
+            raise ApiError(503, str(error)) from None
         return json_response({"status": "alive"})
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
-        if not service.loading.done() or service.loading.exception():
+        if not service.has_loaded():
             raise ApiError(503, "the model has not loaded yet", headers={"Retry-After": "1"})
         return json_response({"status": "ready"})
 

@@ -58,7 +58,7 @@ class _EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         scheduler = self._scheduler()
         running, used, budget, preemptions = (
-            (len(scheduler.running), scheduler.pool.used_bytes, scheduler.pool.budget_bytes, scheduler.times_set_aside)
+            (len(scheduler.running), scheduler.pool.used_bytes, scheduler.pool.budget_bytes, scheduler.preemptions)
             if scheduler
             else (0, 0, 0, 0)
         )
@@ -67,4 +67,4 @@ class _EngineCollector(Collector):
         yield GaugeMetricFamily("lazyllm_requests_running", "Requests in prefill or decode", running)
         yield GaugeMetricFamily("lazyllm_kv_cache_used_bytes", "What running requests have reserved", used)
         yield GaugeMetricFamily("lazyllm_kv_cache_budget_bytes", "The size of the KV pool", budget)
-        yield CounterMetricFamily("lazyllm_preemptions", "Times that a request was set aside", preemptions)
+        yield CounterMetricFamily("lazyllm_preemptions", "Times that a request was preempted", preemptions)

@@ -13,6 +13,7 @@ if "RAY_ADDRESS" not in os.environ:
     # On a busy machine, Ray's defaults starve its proxy and then kill it for being slow to start.
     os.environ.setdefault("RAY_worker_niceness", "0")
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "30")
+    os.environ.setdefault("RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS", "1")  # A stalled one would never drain.
 
 import ray
 from fastapi import FastAPI
@@ -37,6 +38,10 @@ class Replica:
     def __init__(self, settings: Settings) -> None:
         self._service = Service(settings)
         self._service.loading.result()
+
+    def check_health(self) -> None:
+        """Ray replaces a replica that keeps failing this."""
+        self._service.check_health()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._service)

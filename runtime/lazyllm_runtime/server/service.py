@@ -30,6 +30,7 @@ Chunks = AsyncGenerator[tuple[int, Chunk], None]
 """Each with the index of its choice."""
 
 _LONGEST_RETRY_S = 30
+LONGEST_STALL_S = 60
 
 
 class Service:
@@ -65,6 +66,10 @@ class Service:
             encode = partial(encoder.template_piece, prompt)
         with blamed_on("prompt" if isinstance(prompt, str) else "messages"):
             return await asyncio.wrap_future(self._reader_of(prompt).submit(encode)) if prompt else []
+
+    def check_health(self) -> None:
+        if self.has_loaded() and (stalled_s := self.loading.result().engine.seconds_stalled()) > LONGEST_STALL_S:
+            raise TimeoutError(f"requests are waiting, and the engine has made no progress for {stalled_s:.0f} s")
 
     async def _model(self) -> Model:
         with _explaining_failures():
@@ -107,9 +112,11 @@ class Service:
         has_image = any("image_url" in part for message in chat for part in message["content"])
         return self._image_reader if has_image else self._checker
 
+    def has_loaded(self) -> bool:
+        return self.loading.done() and not self.loading.exception()
+
     def _scheduler(self) -> Scheduler | None:
-        loaded = self.loading.done() and not self.loading.exception()
-        return self.loading.result().engine.scheduler if loaded else None
+        return self.loading.result().engine.scheduler if self.has_loaded() else None
 
     @contextmanager
     def _place(self) -> Iterator[None]:
