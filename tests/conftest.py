@@ -1,5 +1,6 @@
 import shutil
 from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,12 +12,22 @@ from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.choice import open_backend
 from tests.checkpoints import load_model, make_checkpoint
 from tests.conversions import remember_conversions
+from tests.hub import cached_hub
 from tests.rerankers import make_cross_encoder
 from tests.vision_checkpoints import load_with_processor, make_vision_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 remember_conversions()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Unless a test is marked `network`, it and its fixtures find the Hub offline, and nothing cached from it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("network"):
+            cached_hub(patch, Path(__file__).with_name("no_hub_cache"), {})
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -142,7 +142,8 @@ def test_the_policies_of_49df425_read_back_whole(name, min_prompt_tokens, least_
     stored = json.loads((folder / "manifest.json").read_text())["policies"][name]["measured"]["held_out"]
     rows = stored_fit(name, manifest).held_out
     assert len(rows) == measured
-    assert all(written.items() <= asdict(row).items() for written, row in zip(stored, rows, strict=True))
+    for written, row in zip(stored, rows, strict=True):
+        assert dict(written.items() - asdict(row).items()).keys() == {"first_token_speedup", "overall_speedup"}
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
@@ -229,13 +230,13 @@ def test_public_arguments(function, positional, keywords):
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
         (run_prompt, "backend device threads explain system messages query special-tokens-in-messages"),
         (run_prompt, "speculate image detail"),
-        (export_bundle, "fit-text time-budget"),
+        (export_bundle, "fit-text time-budget reranker"),
         (train_bundle, "images detail"),
         (bench_bundle, "speculate"),
         (serve_bundle, "cors-origin documents-cache documents-cache-mb"),
         (train_bundle, "prompts tasks time-budget device threads"),
         (describe_bundle, "json"),
-        (calibrate_bundle, "prompts max-loss name tasks time-budget backend device threads"),
+        (calibrate_bundle, "prompts max-loss name tasks time-budget backend device threads reranker"),
         (evaluate_bundle, "data policy tasks limit out backend device threads give-query no-kl"),
         (
             bench_bundle,

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from lazyllm_export import export
 from lazyllm_runtime import LLM
+from lazyllm_runtime.bundle import Bundle
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration import calibrator
 from tests.checkpoints import last_logits, load_model
@@ -70,6 +71,7 @@ def test_a_policy_calibrated_by_658ea32_keeps_its_meaning(real_llm):
 def test_calibrated_policies_answer_the_demo_with_less_work(real_bundle, monkeypatch):
     monkeypatch.setattr(calibrator, "_ROUNDS", 2)
     calibrate_bundle(real_bundle, time_budget=1e6)
+    assert Bundle(real_bundle).manifest.reranker.licence == "apache-2.0"
     llm = LLM(real_bundle)
     for policy, most_work in ("retrieval", 0.5), (None, 0.5):
         completion = llm.generate([{"role": "user", "content": LONG_TEXT}], 32, policy)

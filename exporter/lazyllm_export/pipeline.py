@@ -22,11 +22,11 @@ from lazyllm_export.model_graphs import ModelGraphs, refusing_failures
 from lazyllm_export.precision import Precision, block_bits
 from lazyllm_export.staging import Staging, check_destination, staged
 from lazyllm_export.support import context_length
+from lazyllm_export.threads import torch_threads
 from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
 from lazyllm_export.vision.encoder import Encoder
 from lazyllm_export.weights import Weight, copy_weights
-from lazyllm_runtime.backends.choice import MAX_THREADS
 from lazyllm_runtime.backends.onnxruntime.nodes import queries_graph
 from lazyllm_runtime.backends.torch.encoder import WHOLE_CONFIG
 from lazyllm_runtime.bundle.manifest import (
@@ -46,7 +46,7 @@ from lazyllm_runtime.bundle.manifest import (
     weights_role,
 )
 from lazyllm_runtime.bundle.palettes import expand, expanded_name
-from lazyllm_runtime.errors import LazyLLMError, require_integer, require_number, require_path
+from lazyllm_runtime.errors import LazyLLMError, require_number, require_path
 from lazyllm_runtime.text.chat import single_template
 from lazyllm_runtime.version import __version__
 
@@ -97,31 +97,28 @@ def export(
         raise LazyLLMError(f"fit_text must be the text itself, not {type(fit_text).__name__}")
     if time_budget is not None and require_number("time_budget", time_budget) <= 0:
         raise LazyLLMError(f"the time budget must be above 0 seconds, not {time_budget}")
-    usual_threads = torch.get_num_threads()
-    torch.set_num_threads(usual_threads if threads is None else require_integer("threads", threads, 1, MAX_THREADS))
     try:
-        destination = Path(os.path.realpath(out))
-        check_destination(destination, force)
-        checkpoint = Checkpoint(model, revision and require_path("revision", revision))
-        dtype = dtype or choose_dtype(target, checkpoint.config.dtype)
-        graphs = ModelGraphs(
-            checkpoint.config, target, dtype, block_bits(quantize), context_length(checkpoint.config, max_context)
-        )
-        fit = Fit(checkpoint, graphs.shape, fit_text, time_budget) if quantize in FITTED else None
-        job = _Export(checkpoint, graphs, target, dtype, quantize, fit, progress)
-        if reason:
-            device = "CPU" if target == "onnxruntime" else "GPU"
-            logger.info("exporting for %s on the %s, in %s, because %s", target, device, quantize or dtype, reason)
-        job.require_room(destination, was_chosen=bool(reason))
-        job.open_weights()
-        with staged(destination, force) as staging:
-            staging.publish(job.write(staging))
-        if fit:
-            fit.discard()
+        with torch_threads(threads):
+            destination = Path(os.path.realpath(out))
+            check_destination(destination, force)
+            checkpoint = Checkpoint(model, revision and require_path("revision", revision))
+            dtype = dtype or choose_dtype(target, checkpoint.config.dtype)
+            graphs = ModelGraphs(
+                checkpoint.config, target, dtype, block_bits(quantize), context_length(checkpoint.config, max_context)
+            )
+            fit = Fit(checkpoint, graphs.shape, fit_text, time_budget) if quantize in FITTED else None
+            job = _Export(checkpoint, graphs, target, dtype, quantize, fit, progress)
+            if reason:
+                device = "CPU" if target == "onnxruntime" else "GPU"
+                logger.info("exporting for %s on the %s, in %s, because %s", target, device, quantize or dtype, reason)
+            job.require_room(destination, was_chosen=bool(reason))
+            job.open_weights()
+            with staged(destination, force) as staging:
+                staging.publish(job.write(staging))
+            if fit:
+                fit.discard()
     except OSError as error:
         raise LazyLLMError(f"cannot export to {out}: {error}") from error
-    finally:
-        torch.set_num_threads(usual_threads)
 
 
 class _Export:

@@ -75,7 +75,10 @@ class Model:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], settings: EngineSettings) -> Self:
-        bundle = Bundle(find_bundle(path))
+        return cls.open(Bundle(find_bundle(path)), settings)
+
+    @classmethod
+    def open(cls, bundle: Bundle, settings: EngineSettings) -> Self:
         with explaining_memory_errors(bundle.manifest.shape.max_context):
             return cls(bundle, open_backend(bundle, settings.backend, settings.device, settings.threads), settings)
 

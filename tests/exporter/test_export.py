@@ -180,5 +180,6 @@ def test_a_model_that_cannot_be_fetched_says_what_to_do(tmp_path, monkeypatch, f
         raise failure
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     with pytest.raises(LazyLLMError, match=advice):
         export("llama2-7b", tmp_path / "out")

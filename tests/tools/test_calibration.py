@@ -1,7 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,18 +9,20 @@ import pytest
 
 from lazyllm_runtime import LLM, Cut, LazyLLMError, Policy
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.reranker_files import store_reranker
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.pruning.policy_names import resolve_policy
 from lazyllm_tools import export_command
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration import calibrator
-from lazyllm_tools.calibration.budget import Budget
+from lazyllm_tools.calibration.budget import Budget, OutOfTimeError, cpu_prefill_seconds
 from lazyllm_tools.calibration.cases import ROUND, Case, Measure, probe_cases
 from lazyllm_tools.calibration.ladders import default_ladder, early_ladder, full_ladder
 from lazyllm_tools.calibration.probes import SHAPES
 from lazyllm_tools.calibration.search import Limit, Search
 from lazyllm_tools.calibration.survey import WINDOWS, Survey
+from lazyllm_tools.info_command import describe_bundle
 from tests.checkpoints import make_checkpoint, random_prompt
 from tests.commands import command
 
@@ -34,16 +36,37 @@ def few_probes(monkeypatch):
 
 @pytest.fixture
 def folder(long_bundle, tmp_path):
-    return shutil.copytree(long_bundle, tmp_path / "engines")
+    store_reranker(copy := shutil.copytree(long_bundle, tmp_path / "engines"), None)
+    return copy
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stands still, but for the seconds in `steps`: each run of the model takes the next, and then `usual`."""
+    clock = SimpleNamespace(now=0, steps=[], usual=1)
+
+    def timed(run):
+        def in_its_time(*arguments):
+            clock.now += (seconds := clock.steps.pop(0) if clock.steps else clock.usual)
+            result = run(*arguments)
+            return result and replace(result, stats=replace(result.stats, ttft_s=seconds, total_s=seconds))
+
+        return in_its_time
+
+    for name in "follow", "complete":
+        monkeypatch.setattr(Model, name, timed(getattr(Model, name)))
+    for module in "budget", "cases":
+        monkeypatch.setattr(f"lazyllm_tools.calibration.{module}.perf_counter", lambda: clock.now)
+    return clock
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def traffic(path, count=9, **fields):
+def traffic(path, records=9, **fields):
     text = "Crate {} holds lamps, rope and canvas for the north island. "
-    path.write_text("".join(json.dumps({"prompt": text.format(n) * 14} | fields) + "\n" for n in range(count)))
+    path.write_text("".join(json.dumps({"prompt": text.format(n) * 14} | fields) + "\n" for n in range(records)))
     return path
 
 
@@ -56,7 +79,10 @@ class Scripted(Case):
 
     def measure(self, policy):
         self.runs += 1
-        return Measure(80 - self.losses.get(policy, 0), 1 if policy.cuts else 3, 2 if policy.cuts else 4)
+        return Measure(80 - self.losses.get(policy, 0), seconds=7 * self.runs % 5)
+
+    def prefill_work(self, policy):
+        return 100 * policy.cuts[0].keep if policy.cuts else 100
 
 
 def climb(fitting, held_out, margin=0, progress=lambda *_: None):
@@ -69,8 +95,8 @@ def test_the_fastest_safe_rung_wins_and_is_reported_on_other_cases():
     fitting = [Scripted(30, 1, 0) for _ in range(20)]
     fit = climb(fitting, [Scripted(0, 2, 0) for _ in range(3)])
     (row,) = fit.held_out
-    assert (fit.policy, fit.note) == (LADDER[1], "for x, candidate 1 lost 30.0 points on 6 prompts of the kind 'a'")
-    assert (row.prompts, row.dense_score, row.score, row.first_token_speedup, row.overall_speedup) == (3, 80, 78, 3, 2)
+    assert (fit.policy, fit.note) == (LADDER[1], "")
+    assert (row.prompts, row.dense_score, row.score, row.prefill_work) == (3, 80, 78, 0.2)
     assert fitting[-1].runs == 2  # The hopeless rung was given up before it came to this one.
 
 
@@ -104,7 +130,7 @@ def test_a_loss_that_may_be_noise_is_kept_with_a_warning():
     fitting = [Scripted(0, 0, 0) for _ in range(10)]
     fit = climb(fitting, [*fitting[:3], *(Scripted(loss, 0, 0, kind="b") for loss in (15, -5, -1))])
     assert fit.policy == LADDER[0]
-    assert [warning.partition(";")[0] for warning in fit.warnings] == ["x lost 3.0 points on 3 prompts of the kind 'b'"]
+    assert fit.warnings == ["x lost 3.0 points on 3 prompts of the kind 'b', which may be noise"]
     assert fit.held_out[0].interval is None
 
 
@@ -123,7 +149,7 @@ def test_a_margin_counts_noise_against_a_rung():
 def test_with_no_safe_rung_it_stays_dense():
     fit = climb([Scripted(9, 9, 3)] * 4, [Scripted(0, 0, 0)])
     assert fit.policy == Policy()
-    assert "no candidate" in fit.note
+    assert "candidate 3 lost 3.0 points on 4 prompts of the kind 'a'; no candidate" in fit.note
 
 
 def surveyed(layers, finders, reader):
@@ -175,7 +201,8 @@ def test_probes_fit_differ_and_know_where_their_answers_are(long_bundle):
         assert case.probe.answer.strip() in case.probe.evidence
 
 
-def test_a_model_that_answers_nothing_stays_dense(folder, capsys, caplog):
+def test_a_model_that_answers_nothing_stays_dense_and_slow_steps_end_nothing(folder, clock, capsys, caplog):
+    clock.steps = [200, 200]
     calibrate_bundle(folder)
     assert "too few probes" in capsys.readouterr().out
     llm = LLM(folder)
@@ -183,13 +210,46 @@ def test_a_model_that_answers_nothing_stays_dense(folder, capsys, caplog):
     assert not caplog.records
 
 
+def test_a_machine_that_stays_too_slow_is_told_early_what_would_do(folder, clock):
+    clock.usual = 50
+    with pytest.raises(OutOfTimeError) as refusal:
+        calibrate_bundle(folder)
+    assert clock.now < 1200 / 3 < 50 * 2 * len(ROUND) < refusal.value.enough_s
+
+
+def test_the_first_estimate_does_not_count_time_spent_waiting_for_a_core(long_bundle, clock, monkeypatch):
+    ticks = count(step=0.001)
+    monkeypatch.setattr("lazyllm_tools.calibration.budget.thread_time", lambda: next(ticks) * 20)
+    monkeypatch.setattr("lazyllm_tools.calibration.budget.perf_counter", lambda: next(ticks) * 10**6)
+    assert 0 < cpu_prefill_seconds(Bundle(long_bundle).manifest, 1000) < 0.1
+
+
 @pytest.mark.parametrize(("max_loss", "prunes"), [(100, True), (0, False)])
-def test_fitting_to_the_users_prompts(folder, tmp_path, max_loss, prunes):
-    calibrate_bundle(folder, traffic(tmp_path / "mine.jsonl"), max_loss)
-    manifest = Bundle(folder).manifest
+def test_fitting_to_the_users_prompts_on_a_busy_machine(folder, tmp_path, clock, max_loss, prunes, capsys):
+    clock.steps = [1] * 2 * len(ROUND) + [300, 300]
+    calibrate_bundle(folder, traffic(tmp_path / "mine.jsonl", 12), max_loss)
+    manifest, printed = Bundle(folder).manifest, capsys.readouterr().out
     assert list(manifest.policies) == ["custom"]
-    assert bool(manifest.policies["custom"].measured["held_out"]) == prunes
+    rows = manifest.policies["custom"].measured["held_out"]
     assert (LLM(folder).generate(random_prompt(900), 1, "custom").stats.prompt_computed < 0.5) == prunes
+    assert "time budget" not in printed and "speedup" not in manifest.to_json()
+    assert [row["prompts"] for row in rows] == [4] * prunes
+    for row in rows:
+        prompt = json.loads((tmp_path / "mine.jsonl").read_text().splitlines()[0])["prompt"]
+        stats = LLM(folder).generate([{"role": "user", "content": prompt}], 1, "custom").stats
+        assert row["prefill_work"] == pytest.approx(stats.prompt_computed, abs=0.01)
+        assert f"{row['prefill_work']:.0%}\n" in printed
+
+
+def test_a_report_gives_one_line_of_advice_and_no_speed_up_that_an_older_release_timed(folder, capsys):
+    manifest = json.loads((path := folder / "manifest.json").read_text())
+    row = {"kind": "question", "prompts": 3, "dense_score": 82, "score": 78, "interval": None}
+    measured = {"held_out": [row | {"first_token_speedup": 2.72, "overall_speedup": 0.23}], "warnings": ["A!", "B!"]}
+    path.write_text(json.dumps(manifest | {"policies": {"default": {"policy": {"cuts": []}, "measured": measured}}}))
+    describe_bundle(folder)
+    *_, scores, advice = (printed := capsys.readouterr().out).splitlines()
+    assert scores.split() == ["default", "question", "3", "82.0", "78.0", "-4.0", "-"]
+    assert "may lose accuracy" in advice and "lazyllm-eval" in advice and "A!" not in printed
 
 
 def test_answers_that_dense_misses_justify_nothing_and_other_policies_stay(folder, tmp_path, capsys):
@@ -237,7 +297,7 @@ def test_export_calibrates_and_a_new_export_drops_the_old_policies(checkpoint, t
     out = tmp_path / "engines"
     status, printed, notes = command("lazyllm-export", "--model", checkpoint, "--out", out, "--target", "onnxruntime")
     assert (status, printed) == (0, "")
-    assert "too short for pruning" in notes
+    assert "too short for pruning" in notes and "the default reranker could not be added" in notes
     assert list(Bundle(out).manifest.policies) == ["default", "retrieval"]
     export_command.export_bundle(str(checkpoint), str(out), "onnxruntime", no_calibrate=True, force=True)
     assert not Bundle(out).manifest.policies

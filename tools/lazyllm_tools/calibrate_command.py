@@ -1,27 +1,29 @@
 """lazyllm-calibrate"""
 
 import re
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from lazyllm_runtime import LazyLLMError
-from lazyllm_runtime.backends.choice import choose_backend
+from lazyllm_runtime.backends.choice import MAX_THREADS, choose_backend
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.settings import EngineSettings
-from lazyllm_runtime.errors import require_number
+from lazyllm_runtime.errors import require_integer, require_number
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.pruning.policy_names import DENSE, PAPER
 from lazyllm_tools.calibration.budget import DEFAULT_BUDGET_S, Budget
 from lazyllm_tools.calibration.calibrator import Calibrator
-from lazyllm_tools.calibration.report import print_fits
+from lazyllm_tools.calibration.report import describe_reranker, print_policies
+from lazyllm_tools.calibration.reranker_choice import with_chosen_reranker
 from lazyllm_tools.calibration.storage import require_writable, store
 from lazyllm_tools.command_line import (
     BackendOption,
     BundleArgument,
     DeviceOption,
+    RerankerOption,
     TasksOption,
     ThreadsOption,
     progress_bar,
@@ -47,6 +49,7 @@ def calibrate_bundle(
     backend: BackendOption = None,
     device: DeviceOption = None,
     threads: ThreadsOption = None,
+    reranker: RerankerOption = None,
 ) -> None:
     """Fit pruning policies to a bundle's model, and store them in it."""
     if prompts is None and (max_loss, name, tasks) != (None, None, None):
@@ -57,20 +60,24 @@ def calibrate_bundle(
     if not re.fullmatch(r"\w[\w-]{0,63}", name):
         raise LazyLLMError("--name takes up to 64 letters, digits, - and _")
     max_loss = require_number("--max-loss", _DEFAULT_MAX_LOSS if max_loss is None else max_loss)
-    bundle = Bundle(folder)
+    threads = None if threads is None else require_integer("threads", threads, 1, MAX_THREADS)
+    bundle, settings = Bundle(folder), EngineSettings(backend, device, threads)
     require_writable(bundle)
-    load = partial(Model.load, folder, EngineSettings(backend, device, threads))
     on_cpu = choose_backend(bundle.manifest, backend, device)[1] == "cpu"
     with progress_bar() as progress:
         budget = Budget(require_number("--time-budget", time_budget), progress)
-        calibrator = Calibrator(bundle, load, on_cpu, budget)
+        # Only when it is first needed, so that a calibration which is refused downloads nothing.
+        chosen = cache(partial(with_chosen_reranker, bundle, reranker, threads, progress))
+        calibrator = Calibrator(bundle, lambda: Model.open(chosen(), settings), on_cpu, budget)
         records = read_data(bundle, [prompts], tasks, None, need_answers=False).records if prompts else []
         if prompts is None:
             fits = calibrator.fit_to_probes()
         else:
             fits = {name: calibrator.fit_to_records(name, records, max_loss)}
-    store(bundle, fits, prompts.name if prompts else "probes", any(each.read_with_images for each in records))
-    print_fits(fits)
+        fitted_to, saw_images = prompts.name if prompts else "probes", any(each.read_with_images for each in records)
+        manifest = store(chosen(), fits, fitted_to, saw_images)
+    print(f"reranker: {describe_reranker(manifest)}")
+    print_policies(manifest, fits, folder)
     print(f"Stored {' and '.join(map(repr, fits))} in {folder} after {budget.spent_s:.0f} s; choose with --policy.")
 
 

@@ -51,6 +51,13 @@ DetailOption = Annotated[
     typer.Option(help="low gives a model that splits pictures one tile of each. Default: the checkpoint's way."),
 ]
 ThreadsOption = Annotated[int | None, typer.Option(help="CPU threads. Default: one a core.")]
+RerankerOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ID|FOLDER|none",
+        help="The cross-encoder that scores passages. Default: the bundle's own, or calibration adds one of 124 MB.",
+    ),
+]
 TasksOption = Annotated[
     Path | None,
     typer.Option(help="A JSON file with each data set's template and metric. Default: tasks.json beside the records."),

@@ -10,11 +10,13 @@ from typing import Annotated
 from typer import Option
 
 from lazyllm_runtime.aliases import ALIASES
+from lazyllm_runtime.bundle.reranker_files import store_reranker
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 from lazyllm_runtime.files import read_text
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration.budget import DEFAULT_BUDGET_S, OutOfTimeError
-from lazyllm_tools.command_line import ThreadsOption, progress_bar, run_command
+from lazyllm_tools.calibration.reranker_choice import named_reranker
+from lazyllm_tools.command_line import RerankerOption, ThreadsOption, progress_bar, run_command
 
 _MOST_FIT_CHARACTERS = 2**26
 
@@ -45,12 +47,15 @@ def export_bundle(
         Path | None, Option(help="A text file to fit int4-fit or a palette on. Default: the model writes one.")
     ] = None,
     time_budget: Annotated[float | None, Option(help="About this many seconds for that fitting. Default: 600.")] = None,
+    reranker: RerankerOption = None,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle of per-layer graphs, and calibrate it."""
     with needing_extra("export"):
         from lazyllm_export import export
 
     with progress_bar() as progress:
+        # First, so that one which is refused costs no export, and replaces no bundle.
+        reranker_files = None if reranker is None else named_reranker(reranker, threads, progress)
         export(
             model,
             out,
@@ -65,6 +70,8 @@ def export_bundle(
             fit_text=read_text(fit_text, str(fit_text), _MOST_FIT_CHARACTERS) if fit_text else None,
             time_budget=time_budget,
         )
+    if reranker is not None:
+        store_reranker(Path(out), reranker_files)
     print(f"Exported {model} to {out}", file=sys.stderr)
     if not no_calibrate:
         _calibrate(out, threads)

@@ -12,8 +12,7 @@ from lazyllm_runtime.bundle.manifest import PALETTE_BITS, Manifest, Vision
 from lazyllm_runtime.cache.kv_pool import MEGABYTE
 from lazyllm_runtime.cache.prefix_cache import bytes_a_token
 from lazyllm_runtime.pruning.policy_names import UNCALIBRATED
-from lazyllm_tools.calibration.report import print_fits
-from lazyllm_tools.calibration.storage import stored_fit
+from lazyllm_tools.calibration.report import describe_reranker, print_policies
 from lazyllm_tools.command_line import BundleOrHubArgument, print_table, run_command
 
 
@@ -48,6 +47,7 @@ def describe_bundle(
                 + (", and streams" + " if asked for" * (not manifest.streams.get("pays"))) * bool(manifest.streams),
             ],
             *([["Images", _images(manifest.vision, bool(manifest.registers))]] if manifest.vision else []),
+            ["Reranker", describe_reranker(manifest)],
             ["Size", _megabytes(facts["size_bytes"])],
             [
                 "Memory",
@@ -58,7 +58,7 @@ def describe_bundle(
     )
     print()
     if manifest.policies:
-        print_fits({name: stored_fit(name, manifest) for name in manifest.policies})
+        print_policies(manifest, manifest.policies, folder)
     else:
         print(f"No policies: {UNCALIBRATED}.")
 
@@ -68,6 +68,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
     weights = sum(file.size for role, file in manifest.files.items() if role.endswith(loaded))
     if manifest.precision in PALETTE_BITS and not manifest.engines:  # They expand to a byte a weight.
         weights = weights * 8 // PALETTE_BITS[manifest.precision]
+    weights += manifest.reranker.size if manifest.reranker else 0
     a_token = bytes_a_token(manifest, manifest.shape.layers)
     return {
         "source": manifest.source,
@@ -90,6 +91,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
         "streams": manifest.streams or None,
         "vision": manifest.vision and asdict(manifest.vision),
         "registers": manifest.registers or None,
+        "reranker": manifest.reranker and asdict(manifest.reranker),
         "policies": {name: asdict(stored) for name, stored in manifest.policies.items()},
     }
 

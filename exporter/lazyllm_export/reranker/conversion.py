@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lazyllm_export.reranker.cross_encoder import CrossEncoder, UnfitRerankerError
 from lazyllm_export.reranker.graph import trace_cross_encoder
 from lazyllm_export.reranker.weights import with_int8_weights
+from lazyllm_export.threads import torch_threads
 from lazyllm_runtime.bundle.manifest import StoredReranker
 from lazyllm_runtime.bundle.reranker_files import RerankerFiles
 from lazyllm_runtime.planning.reranker import Reranker
@@ -29,6 +30,11 @@ def convert_reranker(
     model: str, threads: int | None = None, progress: Callable[[str, int, int], None] = lambda *_: None
 ) -> RerankerFiles:
     """`model` is a Hub id or a folder. Raises UnfitRerankerError, or a LazyLLMError if it cannot be fetched."""
+    with torch_threads(threads):
+        return _convert(model, threads, progress)
+
+
+def _convert(model: str, threads: int | None, progress: Callable[[str, int, int], None]) -> RerankerFiles:
     progress("Fetching the reranker", 0, 3)
     encoder = CrossEncoder(model)
     encoder.load()

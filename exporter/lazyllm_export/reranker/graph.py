@@ -27,7 +27,8 @@ class _UnboundedSlices(TorchFunctionMode):
         if func is Tensor.__getitem__ and isinstance(args[1], tuple) and len(args[1]) == 2:
             rows, part = args[1]
             if rows == slice(None) and isinstance(part, slice) and isinstance(part.stop, torch.SymInt):
-                return args[0].index_select(1, torch.arange(part.start or 0, part.stop, part.step or 1))
+                stop: Any = part.stop
+                return args[0].index_select(1, torch.arange(part.start or 0, stop, part.step or 1))
         return func(*args, **kwargs or {})
 
 
@@ -115,7 +116,7 @@ def _finish_with_the_first_token(graph: ir.Graph) -> None:
 def _takes_first_token(node: ir.Node) -> bool:
     if node.op_type != "Gather" or node.attributes.get_int("axis") != 1 or not _is_by_token(node.inputs[0]):
         return False
-    index = node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])
+    index = ir.convenience.get_const_tensor(node.inputs[1]) if node.inputs[1] else None
     return index is not None and index.numpy().tolist() == 0
 
 

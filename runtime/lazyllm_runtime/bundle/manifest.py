@@ -173,6 +173,14 @@ class Manifest:
     """After `--reranker none`, so that a later calibration adds none."""
 
     @property
+    def has_chosen_reranker(self) -> bool:
+        return self.reranker is not None or self.reranker_declined
+
+    @property
+    def files_without_reranker(self) -> dict[str, StoredFile]:
+        return {role: file for role, file in self.files.items() if role not in RERANKER_ROLES}
+
+    @property
     def precision(self) -> str:
         return (self.quantisation and self.quantisation.fitted) or self.runs_as
 

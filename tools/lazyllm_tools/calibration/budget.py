@@ -1,8 +1,8 @@
 """Keep a calibration within its time, and show how far it has come."""
 
 import math
-from collections.abc import Callable
-from time import perf_counter
+from collections.abc import Callable, Sequence
+from time import perf_counter, thread_time
 
 import numpy as np
 
@@ -11,7 +11,11 @@ from lazyllm_runtime.errors import LazyLLMError
 
 DEFAULT_BUDGET_S = 1200
 _STEPS_TO_ESTIMATE = 3
+_STEPS_TO_GIVE_UP, _SHARE_TO_GIVE_UP = 6, 0.2
+"""A forecast ends a calibration only after this many steps, and this share of its time: a busy spell may pass."""
 _MOST_INTEGER_SPEEDUP = 4
+_SAMPLE_S = 0.05
+"""Several ticks of the coarsest clock of CPU time."""
 
 Progress = Callable[[str, int, int], None]
 
@@ -45,6 +49,11 @@ class Budget:
         if seconds > self.left_s:
             raise OutOfTimeError(self._seconds, self.spent_s + seconds)
 
+    def forecast(self, times_s: Sequence[float], steps_left: float) -> None:
+        """Give up if the rest cannot fit even at the fastest pace so far."""
+        if len(times_s) >= _STEPS_TO_GIVE_UP and self.spent_s > _SHARE_TO_GIVE_UP * self._seconds:
+            self.require(steps_left * min(times_s))
+
     def expect(self, steps: int, passes_each: float = 1) -> None:
         """More steps will come; or fewer, if `steps` is negative."""
         self._expected += steps
@@ -69,12 +78,14 @@ def layer_weights(manifest: Manifest) -> float:
 
 
 def cpu_prefill_seconds(manifest: Manifest, tokens: int) -> float:
-    """A low estimate, made without loading the model, which may not even fit in memory."""
-    side, times = 1024, []
-    matrix = np.ones((side, side), np.float32)
-    for _ in range(3):
-        started = perf_counter()
+    """A low estimate, made without loading the model, which may not even fit in memory.
+
+    It goes by this thread's CPU time, which other programs do not lengthen.
+    """
+    side, products = 1024, 0
+    matrix, started = np.ones((side, side), np.float32), thread_time()
+    while (seconds := thread_time() - started) < _SAMPLE_S or products < 3:
         matrix @ matrix
-        times.append(perf_counter() - started)
+        products += 1
     speedup = _MOST_INTEGER_SPEEDUP if manifest.quantisation else 1
-    return tokens * layer_weights(manifest) / side**3 * min(times) / speedup
+    return tokens * layer_weights(manifest) / side**3 * seconds / products / speedup

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from statistics import fmean
+from statistics import fmean, median
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
@@ -98,22 +98,19 @@ class Calibrator:
         self._look(list(islice(probe_cases(model, self._probe_tokens), survey_probes)), fewest_passes)
 
         cases: list[RecordCase] = []
-        allowed_s = self._budget.left_s / _PASSES_PER_RECORD
         for record in random.Random(0).sample(records, len(records)):
-            if allowed_s < 0 and len(cases) >= FEWEST_RECORDS:
+            if len(cases) >= FEWEST_RECORDS and (_PASSES_PER_RECORD - 1) * _usual_seconds(cases) > self._budget.left_s:
                 break
             self._budget.step("Dense answers", mean_length)
-            cases.append(RecordCase(model, record))
-            allowed_s -= cases[-1].dense.total_s
+            cases.append(case := RecordCase(model, record))
+            _ = case.dense
 
         if (score := fmean(case.dense.score for case in cases)) < _LEAST_DENSE_SCORE:
             advice = "too little to show what is safe, so it stays dense; check the task's template and metric"
             return Fit(Policy(), note=f"the dense model scores {score:.1f} of 100 on these prompts, {advice}")
         longest = max(len(case.prompt) for case in cases)
-        work = {
-            policy: sum(model.plan(case.prompt, policy, 0).plan.prefill_work for case in cases)
-            for policy in full_ladder(self._survey, self._shape)
-        }
+        candidates = full_ladder(self._survey, self._shape)
+        work = {policy: sum(case.prefill_work(policy) for case in cases) for policy in candidates}
         dense_work = self._shape.layers * sum(len(case.prompt) for case in cases)
         ladder = sorted((policy for policy in work if work[policy] < dense_work), key=work.__getitem__)
         if not ladder:
@@ -149,16 +146,20 @@ class Calibrator:
         for case in cases:
             self._budget.step("Watching the dense model")
             with self._model.engine.observed_by(recorder := AttentionRecorder()):
-                times.append(case.dense.total_s)
+                times.append(case.dense.seconds)
             self._survey.add(case, recorder.attention)
-            if len(times) > 1:  # The first pass is a warm-up.
-                self._budget.require((passes_in_all - len(times)) * min(times))
+            self._budget.forecast(times, passes_in_all - len(times))
 
     def _search(
         self, name: str, fitting: Sequence[Case], held_out: Sequence[Case], limit: Limit, passes: float
     ) -> Search:
         self._budget.expect(len(fitting) + len(held_out), passes)
         return Search(name, fitting, held_out, limit, self._budget, passes)
+
+
+def _usual_seconds(cases: Sequence[Case]) -> float:
+    """For a dense pass of them all, at the median pace, which a few slow steps do not move."""
+    return median(case.dense.seconds / len(case.prompt) for case in cases) * sum(len(case.prompt) for case in cases)
 
 
 def _unjudged(cases: Sequence[ProbeCase]) -> list[str]:

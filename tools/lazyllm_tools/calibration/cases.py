@@ -1,4 +1,4 @@
-"""A case is one prompt on which a policy can be scored and timed: a probe, or one of the user's records."""
+"""A case is one prompt on which a policy can be scored: a probe, or one of the user's records."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -33,14 +33,15 @@ ROUND: tuple[Callable[[random.Random, int], probes.Probe], ...] = (
 class Measure:
     score: float
     """From 0 to 100."""
-    ttft_s: float
-    total_s: float
+    seconds: float
+    """Only for keeping within the time budget."""
 
 
 class Case:
     kind: str
     shape: str = ""
     prompt: list[int]
+    _model: Model
 
     @cached_property
     def dense(self) -> Measure:
@@ -53,6 +54,10 @@ class Case:
 
     def measure(self, policy: Policy) -> Measure:
         raise NotImplementedError
+
+    def prefill_work(self, policy: Policy) -> int:
+        """In tokens x layers."""
+        return self._model.plan(self.prompt, policy, 0).plan.prefill_work
 
 
 class ProbeCase(Case):
@@ -75,12 +80,11 @@ class ProbeCase(Case):
         """Unless the answer comes at once, the dense model leads up to it in its own words, which are then forced."""
         if self.probe.answers_at_once:
             return self.measure(Policy())
-        started, times, chances, span = perf_counter(), [], [], None
+        started, chances, span = perf_counter(), [], None
 
         def greedy(logits: Logits) -> int | None:
             nonlocal span
             self._reply.append(token := int(logits.argmax()))
-            times.append(perf_counter() - started)
             chances.append(_chance(logits, token))
             span = self._find(self.probe.answer, self._reply)
             return None if span or token in self._model.end_token_ids else token
@@ -88,18 +92,17 @@ class ProbeCase(Case):
         self._model.follow(self.prompt, Policy(), ANSWER_TOKENS, greedy)
         self._counted = span or self._counted
         missed = self.probe.answer is not None and not span
-        return Measure(0.0 if missed else self._score(chances), times[0], times[-1])
+        return Measure(0.0 if missed else self._score(chances), perf_counter() - started)
 
     def measure(self, policy: Policy) -> Measure:
-        started, times, chances, reply = perf_counter(), [], [], iter(self._reply)
+        started, chances, reply = perf_counter(), [], iter(self._reply)
 
         def forced(logits: Logits) -> int:
-            times.append(perf_counter() - started)
             chances.append(_chance(logits, token := next(reply)))
             return token
 
         self._model.follow(self.prompt, policy, len(self._reply), forced)
-        return Measure(self._score(chances), times[0], times[-1])
+        return Measure(self._score(chances), perf_counter() - started)
 
     @property
     def telling(self) -> bool:
@@ -131,7 +134,7 @@ class RecordCase(Case):
             self._dense_text = text
         likeness = 1.0 if text == self._dense_text else rouge_l(text, self._dense_text)
         score = record.score(text) if record.answers else 100 * likeness
-        return Measure(score, completion.stats.ttft_s, completion.stats.total_s)
+        return Measure(score, completion.stats.total_s)
 
 
 def probe_cases(model: Model, tokens: int) -> Iterator[ProbeCase]:

@@ -26,8 +26,8 @@ class Measured:
     score: float
     interval: tuple[float, float] | None
     """95%, of the difference from dense. None if the sample is too small."""
-    first_token_speedup: float
-    overall_speedup: float
+    prefill_work: float | None = None
+    """As a share of dense's tokens x layers. It is counted, not timed, so a busy machine reports the same."""
     route: str = ""
 
 
@@ -38,6 +38,7 @@ class Fit:
     """For each kind of prompt."""
     note: str = ""
     warnings: list[str] = field(default_factory=list)
+    """Each rests on a few prompts, so they are stored, and the report gives one line of advice in their place."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,8 @@ class Search:
                 # Together too, as a kind has too few held-out cases to be judged alone.
                 if held and _loss(held, self.limit.held_out_margin) <= points and _within(results, self.limit, 0):
                     flattered = f"the held-out prompts turned down {turned_down}, so they are not quite unseen"
-                    rows = [_measured(kind, part) for kind, part in _grouped(held, _kind).items()]
-                    note = "; ".join([*notes[-1:], *[flattered] * bool(turned_down)])
-                    return Fit(policy, rows, note, self._warnings(results))
+                    rows = [_measured(kind, part, policy) for kind, part in _grouped(held, _kind).items()]
+                    return Fit(policy, rows, flattered if turned_down else "", self._warnings(results))
                 turned_down += 1
             if results:
                 group, part = max(_groups(results).items(), key=lambda item: _loss(item[1], 0))
@@ -106,7 +106,7 @@ class Search:
 
     def _warnings(self, results: Results) -> list[str]:
         return [
-            f"{self.name} {_lost(group, part)}; that may be noise, so check your own prompts with lazyllm-eval"
+            f"{self.name} {_lost(group, part)}, which may be noise"
             for group, part in _groups(results).items()
             if _loss(part, 0) > self.limit.points
         ]
@@ -154,7 +154,7 @@ def _grouped(results: Results, key: Callable[[Case], str]) -> dict[str, Results]
     return groups
 
 
-def _measured(kind: str, results: Results) -> Measured:
+def _measured(kind: str, results: Results, policy: Policy) -> Measured:
     dense, pruned = [case.dense for case, _ in results], [measure for _, measure in results]
     return Measured(
         kind,
@@ -162,6 +162,5 @@ def _measured(kind: str, results: Results) -> Measured:
         fmean(each.score for each in dense),
         fmean(each.score for each in pruned),
         paired_interval([after.score - before.score for before, after in zip(dense, pruned, strict=True)]),
-        sum(each.ttft_s for each in dense) / sum(each.ttft_s for each in pruned),
-        sum(each.total_s for each in dense) / sum(each.total_s for each in pruned),
+        sum(case.prefill_work(policy) for case, _ in results) / sum(case.prefill_work(Policy()) for case, _ in results),
     )

@@ -1,4 +1,4 @@
-"""Put fitted policies in a bundle. They live in its manifest, so one rename stores them all or none."""
+"""Put fitted policies and their reranker in a bundle. One rename of its manifest stores them all or none."""
 
 import os
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from dataclasses import asdict, fields, replace
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import MANIFEST_NAME, Manifest, StoredPolicy
+from lazyllm_runtime.bundle.reranker_files import BundleWithReranker, write_with_reranker
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.pruning.policy import policy_to_json
 from lazyllm_runtime.pruning.policy_names import named_policy
@@ -19,7 +20,8 @@ def require_writable(bundle: Bundle) -> None:
         raise LazyLLMError(f"{bundle.folder} is read-only, so nothing can be stored in it")
 
 
-def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str, saw_images: bool = False) -> None:
+def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str, saw_images: bool = False) -> Manifest:
+    """With the reranker that `bundle` was given, if any. Returns the new manifest."""
     stored = {
         name: StoredPolicy(
             policy_to_json(fit.policy) | ({"images": fit.policy.images} if saw_images else {}),
@@ -28,19 +30,34 @@ def store(bundle: Bundle, fits: Mapping[str, Fit], fitted_to: str, saw_images: b
                 "held_out": [asdict(row) for row in fit.held_out],
                 "note": fit.note,
                 "warnings": fit.warnings,
+                "reranker": _reranker_name(bundle.manifest),
             },
         )
         for name, fit in fits.items()
     }
     with locked(bundle.folder):
         current = Bundle(bundle.folder).manifest  # Another calibration may have stored a policy meanwhile.
-        if current.files != bundle.manifest.files:
+        if current.files_without_reranker != bundle.manifest.files_without_reranker:
             raise LazyLLMError(f"the bundle in {bundle.folder} was replaced during calibration; run it again")
-        replace_text(bundle.folder / MANIFEST_NAME, replace(current, policies=current.policies | stored).to_json())
+        changed = replace(current, policies=current.policies | stored)
+        if isinstance(bundle, BundleWithReranker) and not (bundle.is_default and current.has_chosen_reranker):
+            write_with_reranker(bundle.folder, changed, bundle.reranker)
+        else:
+            replace_text(bundle.folder / MANIFEST_NAME, changed.to_json())
+        return Bundle(bundle.folder).manifest
+
+
+def had_another_reranker(name: str, manifest: Manifest) -> bool:
+    """Whether this policy was fitted before the bundle's reranker was added, replaced or removed."""
+    return manifest.policies[name].measured.get("reranker") != _reranker_name(manifest)
+
+
+def _reranker_name(manifest: Manifest) -> str | None:
+    return manifest.reranker.name if manifest.reranker else None
 
 
 def stored_fit(name: str, manifest: Manifest) -> Fit:
-    """Earlier releases recorded other fields, and those are left out."""
+    """Earlier releases recorded other fields, such as speed-ups that a busy machine skewed, and those are left out."""
     measured, rows = manifest.policies[name].measured, []
     with suppress(TypeError, AttributeError):
         names = [each.name for each in fields(Measured)]
