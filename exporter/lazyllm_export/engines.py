@@ -9,13 +9,13 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen
-from tempfile import TemporaryDirectory
 
 import torch
 
 from lazyllm_export.engine_worker import NOT_FUSED
 from lazyllm_export.staging import Staging
 from lazyllm_plugins.operations import MAX_WINDOW
+from lazyllm_plugins.scratch import scratch_folder
 from lazyllm_runtime.backends.base import working_rows
 from lazyllm_runtime.backends.tensorrt.support import describe_gpu, import_tensorrt, rtx_runs_on
 from lazyllm_runtime.bundle.manifest import HEAD_ROWS, EngineBuild, ModelShape
@@ -96,10 +96,10 @@ def build_engines(
     current = "its first engine"
     messages: list[str] = []
     unfused = []
-    with TemporaryDirectory() as scratch:
-        Path(scratch, "job.json").write_text(json.dumps(job), encoding="utf-8")
-        environment = _environment(build.package, Path(scratch))
-        command.append(str(Path(scratch, "job.json")))
+    with scratch_folder() as scratch:
+        (job_path := scratch / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        environment = _environment(build.package, scratch)
+        command.append(str(job_path))
         with Popen(command, stdout=PIPE, stderr=STDOUT, env=environment, text=True, errors="replace") as worker:
             try:
                 for line in map(str.strip, worker.stdout or ()):

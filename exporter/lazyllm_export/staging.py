@@ -1,7 +1,7 @@
 """Make a bundle appear whole or not at all, and never touch a file that is not ours.
 
-Files are written to a hidden folder. A new destination is that folder, renamed. In an existing one the files move in
-under names that are free, and replacing the manifest, which is atomic, switches from the old bundle to the new.
+Files are written to a hidden folder. A new destination is that folder, renamed. An existing one is switched from the
+old bundle to the new.
 """
 
 import logging
@@ -17,6 +17,7 @@ import filelock
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.folder import describe_file
 from lazyllm_runtime.bundle.manifest import FORMAT_NAME, MANIFEST_NAME, Manifest, StoredFile
+from lazyllm_runtime.bundle.switching import leftovers, remove_leftovers, switch
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.writing import locked
 
@@ -32,7 +33,7 @@ def check_destination(out: Path, force: bool) -> None:
         return
     if not out.is_dir():
         raise LazyLLMError(f"{out} is not a folder, and --out needs one")
-    if not force and any(path.name != _WORK_FOLDER for path in out.iterdir()):
+    if not force and set(out.iterdir()) - leftovers(out) - {out / _WORK_FOLDER}:
         raise LazyLLMError(f"{out} is not empty; --force replaces a bundle there and keeps every other file")
     _files_of_old_bundle(out)
 
@@ -65,22 +66,14 @@ class Staging:
             return
         with locked(self._out):
             check_destination(self._out, self._force)
-            self._switch()
+            self._switch(manifest)
 
-    def _switch(self) -> None:
+    def _switch(self, manifest: Manifest) -> None:
         if taken := [path.name for path in self._paths.values() if os.path.lexists(self._out / path.name)]:
             raise LazyLLMError(f"{self._out / taken[0]} appeared during the export, and is kept; export again")
         old = _files_of_old_bundle(self._out)
         unwanted = {file.name for role, file in old.items() if not _edited(self._out, role, file)} - {MANIFEST_NAME}
-        try:
-            for path in self._paths.values():
-                path.rename(self._out / path.name)
-            (self._folder / MANIFEST_NAME).replace(self._out / MANIFEST_NAME)
-        finally:
-            new = {path.name for path in self._paths.values()}
-            switched = not (self._folder / MANIFEST_NAME).exists()
-            for name in unwanted - new if switched else new:
-                (self._out / name).unlink(missing_ok=True)
+        switch(self._out, manifest, self._paths.values(), unwanted)
 
 
 @contextmanager
@@ -92,6 +85,9 @@ def staged(out: Path, force: bool) -> Iterator[Staging]:
             pass  # Removes what a killed export left before `out` was made.
     with _work_folder(out / _WORK_FOLDER if out.exists() else beside, out) as folder:
         check_destination(out, force)  # Again: another export may have finished during the download.
+        if out.exists():
+            with locked(out):
+                remove_leftovers(out)
         yield Staging(out, folder, force)
 
 

@@ -10,11 +10,11 @@ import subprocess
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from numpy._core._multiarray_umath import __cpu_features__
 
 from lazyllm_plugins.cache import read_cached, write_cached
+from lazyllm_plugins.scratch import scratch_folder
 
 logger = logging.getLogger("lazyllm_runtime")
 
@@ -29,6 +29,8 @@ _PROCESSORS = {
     "haswell": ["AVX2", "FMA3"],
 }
 _OPTIONS = "-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fPIC", "-fvisibility=hidden"
+_MEMFD_CREATE, _MFD_CLOEXEC = 319, 1
+"""On x86-64 Linux, the only place where the operators run."""
 
 
 def operator_library(head_size: int) -> Path | None:
@@ -58,10 +60,11 @@ def _compile(options: Sequence[str]) -> bytes:
     """With its checksum at the end: loading a library that was cut short would end the process."""
     if not shutil.which("g++"):
         raise OSError("install g++ to have them, or set LAZYLLM_NATIVE=0 to silence this")
-    with TemporaryDirectory() as scratch:
-        library = Path(scratch, "operators.so")
+    with scratch_folder() as scratch:
+        library = scratch / "operators.so"
+        environment = os.environ | {"TMPDIR": str(scratch)}  # For the compiler's own temporary files.
         command = ["g++", *options, str(_FOLDER / "operators.cpp"), "-o", str(library)]
-        built = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        built = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
         if built.returncode:
             raise OSError(next((line for line in built.stderr.splitlines() if "error" in line), "g++ failed"))
         code = library.read_bytes()
@@ -74,7 +77,10 @@ def _is_whole(code: bytes) -> bool:
 
 def _load(code: bytes) -> Path:
     """From memory, so that no folder need be writable. It stays loaded for the life of the process."""
-    path = Path(f"/proc/self/fd/{os.memfd_create('lazyllm-operators')}")
+    libc = ctypes.CDLL(None, use_errno=True)  # A Python built for an old glibc, as conda's is, lacks os.memfd_create.
+    if (descriptor := libc.syscall(_MEMFD_CREATE, b"lazyllm-operators", _MFD_CLOEXEC)) < 0:
+        raise OSError(f"memfd_create failed: {os.strerror(ctypes.get_errno())}")
+    path = Path(f"/proc/self/fd/{descriptor}")
     path.write_bytes(code)
     ctypes.CDLL(str(path))
     return path

@@ -1,17 +1,21 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from lazyllm_export import export
-from lazyllm_export.staging import staged
+from lazyllm_export.staging import check_destination, staged
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_tools.training.storage import store_addition
 
 
 def contents(folder):
@@ -94,6 +98,70 @@ def test_an_interruption_while_publishing_changes_nothing(bundle, bundle_copy, m
     with pytest.raises(KeyboardInterrupt):
         republish(bundle, bundle_copy)
     assert contents(bundle_copy) == before
+
+
+def killed_at(change, action, monkeypatch):
+    """Runs `action` in a process that is killed just before it renames or removes a file for the nth time."""
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status in (0, -signal.SIGKILL)
+        return bool(status)
+    changes = count()
+
+    def fatal(function):
+        def call(*arguments, **options):
+            if next(changes) == change:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments, **options)
+
+        return call
+
+    try:
+        for name in "rename", "replace", "unlink", "rmdir":
+            monkeypatch.setattr(os, name, fatal(getattr(os, name)))
+        action()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def unlisted(folder):
+    (bundle := Bundle(folder)).verify_files("")
+    return {path.name for path in folder.iterdir()} - {stored.name for stored in bundle.manifest.files.values()}
+
+
+SMALL = Path(__file__).parents[1] / "fixtures" / "w8a8"
+WRITERS = {
+    "export": lambda out: republish(SMALL, out),
+    "training": lambda out: store_addition(Bundle(out), "streams", {"vectors": np.zeros(1, np.float32)}, {}),
+}
+
+
+@pytest.mark.parametrize(("first", "second"), [("export", "export"), ("training", "training"), ("training", "export")])
+def test_whenever_a_writer_is_killed_the_next_removes_what_it_left(first, second, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    out = shutil.copytree(SMALL, tmp_path / "out")
+    (out / "head.1.onnx").write_text("mine")
+    WRITERS[first](out)
+    for change in count():
+        if not killed_at(change, lambda: WRITERS[first](out), monkeypatch):
+            break
+        assert "head.1.onnx" in unlisted(out)
+        WRITERS[second](out)
+        assert unlisted(out) == {"manifest.json", "head.1.onnx"}
+    assert change > 5
+
+
+def test_a_killed_export_into_an_empty_folder_needs_no_force_unless_a_file_has_changed(tmp_path, monkeypatch):
+    assert killed_at(6, lambda: republish(SMALL, tmp_path), monkeypatch)
+    edited, *others = sorted(tmp_path.glob("[!.]*"))
+    assert others
+    check_destination(tmp_path, force=False)
+    edited.write_text("mine now")
+    with pytest.raises(LazyLLMError, match="not empty"):
+        check_destination(tmp_path, force=False)
+    republish(SMALL, tmp_path)
+    assert unlisted(tmp_path) == {"manifest.json", edited.name}
 
 
 def test_a_full_disk_changes_nothing(checkpoint, bundle_copy, monkeypatch):

@@ -1,5 +1,6 @@
 """Our CPU operators against plain numpy, as built for this processor and for one with only AVX2."""
 
+import os
 import shutil
 from functools import cache
 
@@ -18,7 +19,8 @@ from tests.checkpoints import random_prompt
 from tests.engines import backend_of, record_calls
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
-pytestmark = pytest.mark.skipif(not cpu_operators.operator_library(16), reason="needs g++ and an x86 with AVX2")
+LIBRARY = cpu_operators.operator_library(16)
+pytestmark = pytest.mark.skipif(not LIBRARY, reason="needs g++ and an x86 with AVX2")
 BUILDS = [(16, None), (80, "haswell")]
 FLOATS = "queries", "keys", "values", "key_cache", "value_cache", "positions", "key_positions", "settings"
 ATTEND = (
@@ -203,8 +205,17 @@ def test_without_a_compiler_the_stock_kernels_give_the_same(bundle, llm, model, 
     assert max(len(rows) for _, rows in calls) == 3
 
 
-def test_a_damaged_library_in_the_cache_is_built_again(unbuilt, tmp_path):
-    whole = cpu_operators.operator_library(16).read_bytes()
+def test_they_load_on_a_python_without_memfd_create(unbuilt, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(cpu_operators, "_compile", lambda options: LIBRARY.read_bytes())
+    assert cpu_operators.operator_library(16).read_bytes() == LIBRARY.read_bytes()
+
+
+def test_a_damaged_library_in_the_cache_is_built_again(unbuilt, tmp_path, monkeypatch):
+    whole = LIBRARY.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(cpu_operators, "_compile", lambda options: whole)
+        cpu_operators.operator_library(16)
     (cached,) = tmp_path.iterdir()
     cached.write_bytes(whole[:5000])
     assert len(cpu_operators.operator_library(16).read_bytes()) == len(cached.read_bytes()) == len(whole)

@@ -4,11 +4,11 @@ import logging
 import os
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from typer import Option
 
+from lazyllm_plugins.scratch import scratch_folder
 from lazyllm_runtime.backends.choice import choose_backend
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.settings import MOST_SEQUENCES
@@ -83,6 +83,8 @@ def bench_bundle(
         from lazyllm_tools.bench.plot import plot
         from lazyllm_tools.bench.profile import profile_requests
 
+    if sys.platform != "linux":
+        raise LazyLLMError("lazyllm-bench needs Linux, to count cores and to measure memory")
     bundle = Bundle(folder)
     manifest, threads = bundle.manifest, threads or len(os.sched_getaffinity(0))
     backend, device = choose_backend(manifest, backend, device)
@@ -99,8 +101,8 @@ def bench_bundle(
     loads = _workloads(bundle, lengths, data or [], tasks, new_tokens, rounds * requests)
     require_report_path(out, report.FORMAT_NAME)
 
-    with TemporaryDirectory() as scratch, progress_bar() as progress:
-        peers = Peers(manifest, model, gguf, device, Path(scratch), openvino or ())
+    with scratch_folder() as scratch, progress_bar() as progress:
+        peers = Peers(manifest, model, gguf, device, scratch, openvino or ())
         peer_names = peers.entrant_names(peer_names)
         race, ours = Race(loads, new_tokens, threads, progress), Ours(folder, backend, device, clients or 1)
         race.entrants += [Entrant(name, ours, each) for name, each in policies.items()]
@@ -123,7 +125,7 @@ def bench_bundle(
             progress("Profiling", 0, 1)
             asked = [(each.prompts[0], chosen) for each in loads for chosen in policies.values()]
             own_rows = [row for row in rows if not row.is_peer and row.engine in policies]
-            profiled = list(zip(own_rows, profile_requests(folder, threads, Path(scratch), asked), strict=True))
+            profiled = list(zip(own_rows, profile_requests(folder, threads, scratch, asked), strict=True))
 
     setup = {
         "model": manifest.source,

@@ -1,7 +1,5 @@
 """The checkpoint that a bundle was exported from."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
@@ -9,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from lazyllm_export.adapter import ADAPTER_CONFIG
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.vision.whole_model import as_language_model
+from lazyllm_plugins.scratch import scratch_folder
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 
@@ -39,10 +38,10 @@ def source_model(checkpoint: Checkpoint) -> Any:
         return AutoModelForCausalLM.from_pretrained(checkpoint.folder, **options)
     with needing_extra("tools"):
         from peft import PeftModel
-    with TemporaryDirectory() as base:  # Or transformers would load an adapter that lies beside its base as well.
+    with scratch_folder() as base:  # Or transformers would load an adapter that lies beside its base as well.
         for path in checkpoint.folder.iterdir():
             if path.name != ADAPTER_CONFIG:
-                Path(base, path.name).symlink_to(path.absolute())
+                (base / path.name).symlink_to(path.absolute())
         model = AutoModelForCausalLM.from_pretrained(base, **options)
     if model.config.vocab_size != checkpoint.config.vocab_size:
         model.resize_token_embeddings(checkpoint.config.vocab_size, mean_resizing=False)

@@ -14,7 +14,6 @@ from lazyllm_export.fitting.store import FitStore
 from lazyllm_export.fitting.text import given_tokens, sampled_tokens
 from lazyllm_export.machine import physical_memory
 from lazyllm_export.streamed_model import streamed_model
-from lazyllm_plugins.cache import cache_path
 from lazyllm_runtime.bundle.manifest import ModelShape
 from lazyllm_runtime.version import __version__
 
@@ -58,7 +57,7 @@ class Fit:
         """Named by everything that its contents depend on."""
         text = None if self._given is None else self._given.tolist()
         settings = __version__, self._checkpoint.stamp(), self._shape, self._format, self._budget_s, text
-        return FitStore(cache_path("fitting") / hashlib.sha256(repr(settings).encode()).hexdigest()[:32])
+        return FitStore(hashlib.sha256(repr(settings).encode()).hexdigest())
 
     def _sampled(self, weight: Callable[[str], Tensor], began: float) -> Tensor:
         config = self._checkpoint.config

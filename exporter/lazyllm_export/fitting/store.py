@@ -1,19 +1,32 @@
 """Fitted matrices wait on disk, outside the bundle. So memory holds one layer, and an interrupted export resumes."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from lazyllm_runtime.writing import replacing
+from lazyllm_plugins.cache import resumable_folder
+from lazyllm_plugins.scratch import replacement
+from lazyllm_runtime.errors import LazyLLMError
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LazyLLMError(
+            f"cannot keep the fitted matrices: {error}; set LAZYLLM_CACHE to a writable folder with room"
+        ) from None
 
 
 class FitStore:
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder = folder
+    def __init__(self, digest: str) -> None:
+        with _explaining_failures():
+            self._folder = resumable_folder("fitting", digest)
 
     def __contains__(self, name: str) -> bool:
         return self._path(name).exists()
@@ -23,7 +36,7 @@ class FitStore:
 
     def save(self, entries: Mapping[str, Mapping[str, Tensor]]) -> None:
         for name, parts in entries.items():
-            with replacing(self._path(name)) as file:
+            with _explaining_failures(), replacement(self._path(name)) as file:
                 file.write(save({part: tensor.contiguous() for part, tensor in parts.items()}))
 
     def discard(self) -> None:

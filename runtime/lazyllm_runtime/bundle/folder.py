@@ -4,13 +4,13 @@ import os
 import zlib
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 
+from lazyllm_plugins.scratch import scratch_folder
 from lazyllm_runtime.bundle.manifest import (
     FORMAT_VERSION,
     MANIFEST_NAME,
@@ -86,11 +86,15 @@ class Bundle:
         if not self.has_palettes:
             yield self.weights_folder
             return
-        with TemporaryDirectory(prefix="lazyllm-") as folder:
+        with ExitStack() as stack:
+            try:
+                folder = stack.enter_context(scratch_folder())
+            except OSError as error:
+                raise LazyLLMError(f"cannot expand the palettes: {error}; set TMPDIR to a disk with room") from None
             for role in self.manifest.files:
                 if role.endswith(".safetensors") and expanded_name(role) in locations:
-                    self._expand(role, Path(folder, expanded_name(role)))
-            yield Path(folder)
+                    self._expand(role, folder / expanded_name(role))
+            yield folder
 
     def _expand(self, role: str, destination: Path) -> None:
         path = self.path(role)

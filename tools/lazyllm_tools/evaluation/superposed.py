@@ -1,10 +1,11 @@
 """Superposition Prompting as a contender. A record's documents are the paragraphs of its context."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import cast
 
+from lazyllm_plugins.scratch import scratch_folder
 from lazyllm_runtime import Answer, LazyLLMError
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.rag.answering import Question
@@ -21,20 +22,20 @@ class LatestCache:
     """The document cache of one record at a time, shared by the contenders."""
 
     def __init__(self) -> None:
-        self._folder: TemporaryDirectory[str] | None = None
+        self._cleanup = ExitStack()
+        self._folder: Path | None = None
         self._documents: list[str] = []
 
     def of(self, model: Model, documents: list[str]) -> Path:
-        self._folder = self._folder or TemporaryDirectory()
-        path = Path(self._folder.name, "documents.safetensors")
+        self._folder = self._folder or self._cleanup.enter_context(scratch_folder())
+        path = self._folder / "documents.safetensors"
         if documents != self._documents:
             model.answerer.store(documents, path, DEFAULT_PREAMBLE, None)
             self._documents = documents
         return path
 
     def close(self) -> None:
-        if self._folder:
-            self._folder.cleanup()
+        self._cleanup.close()
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,23 @@
 """A training run's time budget, and the files from which it resumes. They lie outside the bundle."""
 
 import hashlib
+import io
+import logging
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
 import torch
 
-from lazyllm_plugins.cache import cache_path
+from lazyllm_plugins.cache import resumable_folder
+from lazyllm_plugins.scratch import replacement
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.additions import weights_digest
-from lazyllm_runtime.writing import replacing
+
+logger = logging.getLogger("lazyllm_tools")
 
 _SAVE_EVERY_S = 30
 
@@ -24,14 +29,13 @@ class TrainingRun:
         self, bundle: Bundle, kind: str, data: object, budget_s: float, progress: Callable[[str, int, int], None]
     ) -> None:
         """It resumes only a run on the same weights and `data`."""
-        name = hashlib.sha256(repr((weights_digest(bundle.manifest), data)).encode()).hexdigest()[:32]
-        folder = cache_path(kind) / name
-        folder.mkdir(parents=True, exist_ok=True)
-        self._path, self._budget_s, self._progress = folder / "state.pt", budget_s, progress
+        self._kind, self._budget_s, self._progress = kind, budget_s, progress
+        self._digest = hashlib.sha256(repr((weights_digest(bundle.manifest), data)).encode()).hexdigest()
         self.state: dict[str, Any] = {}
         """Whatever is to outlast an interruption."""
-        with suppress(FileNotFoundError):
-            self.state = torch.load(self._path, "cpu", weights_only=True)
+        with suppress(OSError):
+            self.state = torch.load(self._path(), "cpu", weights_only=True)
+        self._has_warned = False
         self._started = perf_counter() - self.state.get("spent_s", 0.0)
         self._saved_s, self._shown = self.spent_s, -1
 
@@ -53,8 +57,20 @@ class TrainingRun:
 
     def save(self) -> None:
         self._saved_s = self.state["spent_s"] = self.spent_s
-        with replacing(self._path) as file:
-            torch.save(self.state, file)
+        content = io.BytesIO()  # torch would report a full disk as a RuntimeError.
+        torch.save(self.state, content)
+        try:
+            with replacement(self._path()) as file:
+                file.write(content.getbuffer())
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning(
+                    "this run cannot be resumed: %s; set LAZYLLM_CACHE to a writable folder with room", error
+                )
+            self._has_warned = True
+
+    def _path(self) -> Path:
+        return resumable_folder(self._kind, self._digest) / "state.pt"
 
     def __enter__(self) -> Self:
         return self
@@ -63,4 +79,5 @@ class TrainingRun:
         if failure:
             self.save()
         else:
-            shutil.rmtree(self._path.parent, ignore_errors=True)
+            with suppress(OSError):
+                shutil.rmtree(self._path().parent)

@@ -1,16 +1,18 @@
 """Add what was trained to a bundle."""
 
+import os
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from lazyllm_plugins.scratch import scratch_folder
 from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.additions import Tensors, addition_bytes, addition_role, weights_digest
 from lazyllm_runtime.bundle.folder import describe_file
-from lazyllm_runtime.bundle.manifest import MANIFEST_NAME
+from lazyllm_runtime.bundle.switching import remove_leftovers, switch
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.writing import locked, replace_text, replacing
+from lazyllm_runtime.writing import locked, replacing
 
 
 def as_arrays(trained: Adapters) -> Tensors:
@@ -23,12 +25,12 @@ def store_addition(bundle: Bundle, kind: str, tensors: Tensors, measured: dict[s
         current = Bundle(bundle.folder).manifest
         if weights_digest(current) != weights_digest(bundle.manifest):
             raise LazyLLMError(f"the bundle in {bundle.folder} was replaced during training; run it again")
-        paths = (bundle.folder / (addition_role(f"{kind}.{number}" if number else kind)) for number in count())
-        path = next(path for path in paths if not path.is_symlink() and not path.exists())
-        with replacing(path) as file:
-            file.write(addition_bytes(tensors, current))
-        files = current.files | {addition_role(kind): describe_file(path)}
-        changes: dict[str, Any] = {"files": files, kind: measured}
-        replace_text(bundle.folder / MANIFEST_NAME, replace(current, **changes).to_json())
-        if (old := current.files.get(addition_role(kind))) and old.name != path.name:
-            (bundle.folder / old.name).unlink(missing_ok=True)
+        remove_leftovers(bundle.folder)
+        names = (addition_role(f"{kind}.{number}" if number else kind) for number in count())
+        name = next(name for name in names if not os.path.lexists(bundle.folder / name))
+        old = current.files.get(addition_role(kind))
+        with scratch_folder(bundle.folder) as scratch:
+            with replacing(path := scratch / name) as file:
+                file.write(addition_bytes(tensors, current))
+            changes: dict[str, Any] = {"files": current.files | {addition_role(kind): describe_file(path)}}
+            switch(bundle.folder, replace(current, **changes | {kind: measured}), [path], [old.name] if old else [])
