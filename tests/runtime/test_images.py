@@ -17,6 +17,7 @@ from lazyllm_export.vision.pictures import drawn_picture
 from lazyllm_runtime import LLM, Cut, LazyLLMError, Policy
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.text.prompts import PromptEncoder
+from lazyllm_runtime.vision.images import Picture
 from lazyllm_runtime.vision.tiling import normalised
 from lazyllm_tools.calibration.search import Fit
 from lazyllm_tools.calibration.storage import store
@@ -80,15 +81,37 @@ def turned(orientation):
     return encoded(SAMPLE, "JPEG", exif=exif)
 
 
-@pytest.mark.filterwarnings("ignore:Palette images")  # transformers' own
 @pytest.mark.parametrize("family", FAMILIES)
-def test_rotation_transparency_and_grey_are_read_as_by_transformers(vision, family):
-    transparent = Image.merge("RGBA", [*SAMPLE.split(), SAMPLE.convert("L")])
-    files = [*map(turned, range(1, 9)), encoded(transparent), encoded(transparent, "WEBP"), encoded(SAMPLE, "BMP")]
-    files += [encoded(transparent.convert(mode)) for mode in ("L", "LA", "1", "P")]
+def test_rotation_and_grey_are_read_as_by_transformers(vision, family):
+    files = [*map(turned, range(1, 9)), encoded(SAMPLE, "WEBP"), encoded(SAMPLE, "BMP")]
+    files += [encoded(SAMPLE.convert(mode)) for mode in ("RGBA", "L", "LA", "1", "P")]
     files += [encoded(SAMPLE.convert("CMYK"), "JPEG")]
     for content in *files, encoded(SAMPLE, "GIF", save_all=True, append_images=[SAMPLE.rotate(90)]):
         assert_read_alike(vision(family), image_part(content))
+
+
+def transparent_pictures():
+    """Each has a pixel of black ink, then a clear one whose hidden colour is dark. Some then have a half-clear one."""
+    ink = Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0], [0, 0, 0, 128]]], np.uint8))
+    levels = Image.fromarray(np.array([[0, 1]], np.uint8))
+    palette = Image.fromarray(np.array([[0, 1, 2]], np.uint8))
+    palette.putpalette([0] * 9)
+    yield from {"RGBA": encoded(ink), "LA": encoded(ink.convert("LA")), "in memory": ink}.items()
+    yield from {"premultiplied": ink.convert("RGBa"), "premultiplied grey": ink.convert("LA").convert("La")}.items()
+    yield "WebP", encoded(ink, "WEBP", lossless=True)
+    yield "a palette with alpha", encoded(palette, transparency=bytes([255, 0, 128]))
+    yield "a palette in memory", ink.quantize()
+    yield "a clear entry", encoded(levels.convert("P"), transparency=1)
+    yield "GIF", encoded(levels.convert("P"), "GIF", transparency=1)
+    yield "a clear grey", encoded(levels, transparency=1)
+    yield "a clear colour", encoded(levels.convert("RGB"), transparency=(1, 1, 1))
+    yield "a clear grey of 16 bits", encoded(Image.fromarray(np.array([[0, 1]], np.uint16)), transparency=1)
+
+
+@pytest.mark.parametrize("source", [pytest.param(source, id=name) for name, source in transparent_pictures()])
+def test_what_is_transparent_is_read_on_white(source):
+    (row,) = np.asarray(Picture({"type": "image", "image": source}, "it").decoded()).tolist()
+    assert row == [[0] * 3, [255] * 3, [127] * 3][: len(row)]
 
 
 def test_sixteen_bit_grey_is_read_as_its_eight_bits(vision):

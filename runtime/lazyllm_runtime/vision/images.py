@@ -59,13 +59,12 @@ class Picture:
             raise LazyLLMError(f"{self._name} is {width} x {height}; one side may be {MAX_ASPECT} times the other")
 
     def decoded(self) -> Image.Image:
-        """As transformers loads one: turned upright, and in RGB with any transparency dropped."""
+        """Upright and in RGB, as transformers loads one. What is transparent is on white, as in vLLM."""
         with self._explaining_failures():
-            upright = ImageOps.exif_transpose(self._image)
-            upright.info.pop("transparency", None)  # Or Pillow warns that it is dropped.
-            if upright.mode.startswith("I;16"):  # Pillow would clip it to white.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGB")
+            image = ImageOps.exif_transpose(self._image)
+            if image.mode.startswith("I;16"):
+                image = _in_eight_bits(image)
+            return _on_white(image) if image.has_transparency_data else image.convert("RGB")
 
     def _opened(self, source: object) -> Image.Image:
         if not isinstance(source, bytes | str | os.PathLike):
@@ -91,6 +90,23 @@ class Picture:
             raise UnreadableImageError(
                 f"cannot read {self._name}: {getattr(error, 'strerror', None) or error}"
             ) from None
+
+
+def _in_eight_bits(grey: Image.Image) -> Image.Image:
+    """Pillow would clip it to white."""
+    levels = np.asarray(grey)
+    image = Image.fromarray((levels >> 8).astype(np.uint8))
+    if "transparency" in grey.info:
+        image.putalpha(Image.fromarray(levels != grey.info["transparency"]))
+    return image
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Its transparency may be a channel, a palette's, or one colour that stands for clear."""
+    clear = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(clear, mask=clear)
+    return flat
 
 
 def _data_of(url: object, name: str) -> bytes:
