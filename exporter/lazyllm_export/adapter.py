@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from lazyllm_export.shards import StoredTensor, stored_tensors
+from lazyllm_export.shards import StoredTensor, by_unwrapped_name, stored_tensors
 from lazyllm_runtime.backends.torch.weightless_model import stored_names, weightless_model
 from lazyllm_runtime.errors import LazyLLMError, require_number
 from lazyllm_runtime.files import read_json
@@ -28,6 +28,13 @@ _UNDERSTOOD = {
     *("task_type", "peft_version", "auto_mapping", "inference_mode", "lora_dropout", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config"),
 }
+_DESCRIPTIVE = re.compile(
+    r"^(_|unsloth|axolotl|llama_?factory|wandb|mlflow|loraplus)|(^|_)("
+    r"train(ing|ed|er)|datasets?|epochs?|steps|lr|learning_rate|optimi[sz]er|batch_size|checkpointing|max_seq_length|"
+    r"version|created|date|timestamp|authors?|licen[cs]e|description|notes?|comments?|tags|metadata|run_name"
+    r")(_|$)"
+)
+"""Keys that other tools add to say how it was made. Any other may be a later PEFT's, and change the result."""
 _PLAIN_STARTS = True, False, None, "gaussian", "eva", "orthogonal"
 """The others, such as PiSSA, also change the base weights."""
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<side>[AB])(\.weight)?")
@@ -58,10 +65,13 @@ class Adapter:
         if (kind := settings.get("peft_type")) != "LORA":
             raise self._refusal(f"is of the kind {kind}")
         for setting, value in settings.items():
-            if (value and setting not in _UNDERSTOOD) or (
-                setting == "init_lora_weights" and value not in _PLAIN_STARTS
-            ):
+            if setting == "init_lora_weights" and value not in _PLAIN_STARTS:
                 raise self._refusal(f"sets {setting} to {value!r}")
+            if value and setting not in _UNDERSTOOD and not _DESCRIPTIVE.search(setting):
+                advice = f". If {setting} only describes its training, remove it from {ADAPTER_CONFIG}"
+                raise self._refusal(f"sets {setting} to {value!r}", advice)
+        self.tensors: dict[str, StoredTensor] = {}
+        """By the names that PEFT gives them."""
         self._factors: dict[str, dict[str, StoredTensor]] = {}
         """By parameter, then side."""
         self._replacements: dict[str, StoredTensor] = {}
@@ -73,8 +83,9 @@ class Adapter:
         path = next((self.folder / name for name in ADAPTER_WEIGHT_FILES if (self.folder / name).is_file()), None)
         if path is None:
             raise LazyLLMError(f"{self._name} has no {' or '.join(ADAPTER_WEIGHT_FILES)}")
-        for tensor in stored_tensors(path):
-            name = tensor.name.removeprefix(_PREFIX)
+        self.tensors = by_unwrapped_name(stored_tensors(path))
+        for stored, tensor in self.tensors.items():
+            name = stored.removeprefix(_PREFIX)
             if factor := _FACTOR.fullmatch(name):
                 self._factors.setdefault(f"{factor['module']}.weight", {})[factor["side"]] = tensor
             else:
@@ -84,7 +95,9 @@ class Adapter:
         if not (changed := [*self._factors, *self._replacements]):
             raise LazyLLMError(f"{self._name} holds no tensors")
         if unknown := [name for name in changed if name not in parameters]:
-            raise LazyLLMError(f"{self._name} changes {unknown[0]}, which this model lacks; is it for another one?")
+            prefixes = [unknown[0].removesuffix(name) for name in parameters if unknown[0].endswith(f".{name}")]
+            advice = f"save it without the prefix {prefixes[0]!r}" if prefixes else "is it for another one?"
+            raise LazyLLMError(f"{self._name} changes {unknown[0]}, which this model lacks; {advice}")
         for name in changed:
             for twin in (other for other in parameters if other != name and parameters[other] is parameters[name]):
                 config.tie_word_embeddings, self._unties = False, True
@@ -92,6 +105,12 @@ class Adapter:
                     self._replacements.setdefault(twin, self._replacements[name])
             if name in self._replacements and parameters[name] is self._model.get_input_embeddings().weight:
                 config.vocab_size = self._replacements[name].shape[0]
+
+    def require_floats(self, tensors: Mapping[str, StoredTensor]) -> None:
+        """A quantised base whose config.json does not say so would seem to have the wrong shapes."""
+        for name in self._factors:
+            if name in tensors and isinstance(dtype := tensors[name].dtype, str):
+                raise LazyLLMError(f"{name} is {dtype}; quantised checkpoints are not supported")
 
     def applied_to(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         result, names = dict(tensors), stored_names(self._model, tensors)
@@ -128,8 +147,8 @@ class Adapter:
         """PEFT trains a copy of such a module, which is tied to nothing."""
         return name.rpartition(".")[0].endswith(tuple(self.settings.get("modules_to_save") or ()))
 
-    def _refusal(self, cause: str) -> LazyLLMError:
+    def _refusal(self, cause: str, advice: str = "") -> LazyLLMError:
         return LazyLLMError(
             f"{self._name} {cause}, and only plain LoRA is merged; "
-            "merge it with PEFT's merge_and_unload(), save the result in a new folder, and export that"
+            f"merge it with PEFT's merge_and_unload(), save the result in a new folder, and export that{advice}"
         )

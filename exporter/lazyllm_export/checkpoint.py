@@ -14,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from lazyllm_export.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, Adapter
-from lazyllm_export.shards import StoredTensor, stored_tensors
+from lazyllm_export.shards import StoredTensor, by_unwrapped_name, stored_tensors
 from lazyllm_export.source import Source
 from lazyllm_export.support import refuse_unsupported_layers, refuse_unsupported_model
 from lazyllm_export.vision.processor import load_processor
@@ -31,6 +31,9 @@ _DERIVED_TENSORS = re.compile(r"\.(inv_freq|position_ids|(attn|attention)\.(mask
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 """Each may instead be shards, which an index beside it lists."""
 _BLOCK_ELEMENTS = 2**23
+_ANOTHER_BASE = (
+    f"To give another base, put the adapter alone in a folder, and set base_model_name_or_path in its {ADAPTER_CONFIG}"
+)
 
 
 class Checkpoint:
@@ -43,7 +46,8 @@ class Checkpoint:
         self._base = self._base_of(self.adapter) if self.adapter else given
         self.folder = self._base.folder
         """Of the base model."""
-        self.whole_config = self._read_config()
+        with self._naming_the_base():
+            self.whole_config = self._read_config()
         self.has_vision = hasattr(self.whole_config, "vision_config")
         with self._reading("config.json"):
             self.config = decoder_config(self.whole_config) if self.has_vision else self.whole_config
@@ -52,6 +56,8 @@ class Checkpoint:
         for name in "num_hidden_layers", "max_position_embeddings":
             require_integer(name, getattr(self.config, name, None), 1, 2**24)
         self.tensors: dict[str, StoredTensor] = {}
+        self.stored_names: list[str] = []
+        """As the base model's files have them."""
         if self.adapter and self.has_vision:
             raise LazyLLMError(f"{self.name} is an adapter on a vision model; merge it with PEFT's merge_and_unload()")
         if self.adapter:
@@ -81,16 +87,17 @@ class Checkpoint:
         return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
 
     def open_weights(self) -> None:
-        for shard in self._shards():
-            if not (self.folder / shard).is_file():
-                raise LazyLLMError(f"{self._base.name} has no {shard}")
-            self.tensors |= {tensor.name: tensor for tensor in stored_tensors(self.folder / shard)}
+        with self._naming_the_base():
+            self.tensors = by_unwrapped_name(self._stored_tensors())
+        self.stored_names = [tensor.name for tensor in self.tensors.values()]
         if unmerged := [name for name in self.tensors if re.search(r"\.(lora_\w+|base_layer)(\.|$)", name)]:
             raise LazyLLMError(
                 f"{self._base.name} holds an adapter among its weights ({unmerged[0]}); "
                 "save it with PEFT's save_pretrained(), or after merge_and_unload()"
             )
         if self.adapter:
+            with self._naming_the_base():
+                self.adapter.require_floats(self.tensors)
             with self._reading("the adapter"):
                 self.tensors = self.adapter.applied_to(self.tensors)
         if self.has_vision:
@@ -105,7 +112,11 @@ class Checkpoint:
 
     def require_tensor(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self.tensors:
-            raise LazyLLMError(f"{self.name} lacks the tensor {name}")
+            longer = [stored for stored in self.tensors if stored.endswith(f".{name}")]
+            hint = (
+                f"; it has one with the prefix {longer[0].removesuffix(name)!r}, so save it without" if longer else ""
+            )
+            raise LazyLLMError(f"{self.name} lacks the tensor {name}{hint}")
         tensor = self.tensors[name]
         if isinstance(tensor.dtype, str):
             raise LazyLLMError(f"{name} is {tensor.dtype}; quantised checkpoints are not supported")
@@ -179,11 +190,30 @@ class Checkpoint:
             base = Source(require_path("it", name), None if os.path.isdir(str(name)) else revision)  # noqa: PTH112
         except LazyLLMError as error:
             raise LazyLLMError(
-                f"{self.name} is an adapter, and its base_model_name_or_path cannot be used: {error}"
+                f"{self.name} is an adapter, and its base_model_name_or_path cannot be used: {error}. {_ANOTHER_BASE}"
             ) from None
         if base.has(ADAPTER_CONFIG):
             raise LazyLLMError(f"{self.name} is an adapter on {base.name}, which has one too; merge that one first")
         return base
+
+    @contextmanager
+    def _naming_the_base(self) -> Iterator[None]:
+        """Whoever gives an adapter may never have seen its base, which QLoRA's tools set to a 4-bit copy."""
+        try:
+            yield
+        except LazyLLMError as error:
+            if not self.adapter:
+                raise
+            raise LazyLLMError(
+                f"{self.name} is an adapter, and its base {self._base.location} cannot be used: {error}. "
+                + _ANOTHER_BASE
+            ) from None
+
+    def _stored_tensors(self) -> Iterator[StoredTensor]:
+        for shard in self._shards():
+            if not (self.folder / shard).is_file():
+                raise LazyLLMError(f"{self._base.name} has no {shard}")
+            yield from stored_tensors(self.folder / shard)
 
     def _shards(self) -> list[str]:
         for single in _WEIGHT_FILES:

@@ -1,8 +1,9 @@
 """Read part of a tensor from a checkpoint's file. No code in the file is ever run."""
 
 import pickle
+import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,6 +16,8 @@ from safetensors import SafetensorError, safe_open
 from lazyllm_runtime.errors import LazyLLMError
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_forward_module|_(fsdp|checkpoint)_wrapped_module)\.")
+"""What torch.compile, DDP, Lightning, FSDP and activation checkpointing add to the names of what they wrap."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,19 @@ class StoredTensor:
         with _opened(self.path) as file:
             block: torch.Tensor = file.get_slice(self.name)[part] if self.shape else file.get_tensor(self.name)
         return block
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def by_unwrapped_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
+    named: dict[str, StoredTensor] = {}
+    for tensor in tensors:
+        if (other := named.get(name := unwrapped(tensor.name))) and other.name != tensor.name:
+            raise LazyLLMError(f"{tensor.path} has {tensor.name}, and {other.name} is the same weight; remove one")
+        named[name] = tensor
+    return named
 
 
 def stored_tensors(path: Path) -> Iterator[StoredTensor]:

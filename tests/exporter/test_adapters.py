@@ -1,6 +1,7 @@
 """LoRA adapters, written and applied by PEFT itself."""
 
 import shutil
+from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ from safetensors.torch import load_file, save_file
 
 from lazyllm_export import checkpoint as checkpoint_module
 from lazyllm_export import export
+from lazyllm_export.adapter import _DESCRIPTIVE
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends.torch.weightless_model import stored_names, weightless_model
 from lazyllm_tools.diff import Diff
+from lazyllm_tools.source_model import source_model
 from tests.checkpoints import VOCAB, edit_json, last_logits, load_model, make_checkpoint, random_prompt
 from tests.hub import cached_hub
 
@@ -110,6 +113,70 @@ def test_what_is_not_plain_lora_is_refused_by_name(base, tmp_path, config, chang
     edit_json(tmp_path / "adapter" / "adapter_config.json", **changes)
     with pytest.raises(LazyLLMError, match=message):
         merged_logits(tmp_path / "adapter")
+
+
+def test_keys_that_only_describe_the_training_are_passed_over(base, tmp_path):
+    expected = make_adapter(base, tmp_path / "adapter", LoraConfig(**ATTENTION))
+    keys = "unsloth_training_method unsloth_fixed training_args trained_by transformers_version _commit_hash notes"
+    edit_json(tmp_path / "adapter" / "adapter_config.json", **dict.fromkeys(keys.split(), "some"), loraplus_lr_ratio=16)
+    np.testing.assert_allclose(merged_logits(tmp_path / "adapter"), expected, atol=1e-4)
+    assert [each.name for each in fields(LoraConfig) if _DESCRIPTIVE.search(each.name)] == ["peft_version"]
+
+
+def rewrite(path, change):
+    save_file(dict(change(name, each.clone()) for name, each in load_file(path).items()), path, {"format": "pt"})
+
+
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_a_quantised_base_is_named_with_the_way_to_give_another(base, tmp_path, is_stated):
+    expected = make_adapter(base, tmp_path / "adapter", LoraConfig(**ATTENTION))
+    packed = shutil.copytree(base, tmp_path / "base-bnb-4bit")
+    rewrite(
+        packed / "model.safetensors", lambda name, each: (name, each.byte().view(-1, 1) if "proj" in name else each)
+    )
+    if is_stated:
+        edit_json(packed / "config.json", quantization_config={"load_in_4bit": True})
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=str(packed))
+    with pytest.raises(LazyLLMError, match=r"base-bnb-4bit cannot be used: .*quanti.* set base_model_name_or_path"):
+        merged_logits(tmp_path / "adapter")
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=str(base))
+    np.testing.assert_allclose(merged_logits(tmp_path / "adapter"), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"module._orig_mod.{name}",
+        lambda name: name.replace("base_model.model.", "base_model.model.module."),
+        lambda name: name.replace(".self_attn", "._fsdp_wrapped_module._checkpoint_wrapped_module.self_attn"),
+    ],
+    ids=["compiled", "compiled, then DDP", "DDP within PEFT", "each layer"],
+)
+def test_a_wrappers_prefix_is_dropped_by_the_export_and_by_its_reference(base, tmp_path, wrapped):
+    plain = last_logits(load_model(base), PROMPT)
+    tuned = make_adapter(base, tmp_path / "adapter", LoraConfig(**ATTENTION))
+    for path in base / "model.safetensors", tmp_path / "adapter" / "adapter_model.safetensors":
+        rewrite(path, lambda name, tensor: (wrapped(name), tensor))
+    for folder, expected in (base, plain), (tmp_path / "adapter", tuned):
+        np.testing.assert_allclose(merged_logits(folder), expected, atol=1e-4)
+        (checkpoint := Checkpoint(str(folder))).open_weights()
+        reference = source_model(checkpoint).requires_grad_(False)
+        np.testing.assert_allclose(last_logits(reference, PROMPT), expected, atol=1e-4)
+
+
+def test_another_prefix_is_named_and_a_weight_under_two_names_is_refused(base, tmp_path):
+    make_adapter(base, tmp_path / "adapter", LoraConfig(**ATTENTION))
+    weights = load_file(base / "model.safetensors")
+    for path in base / "model.safetensors", tmp_path / "adapter" / "adapter_model.safetensors":
+        rewrite(path, lambda name, tensor: (f"student.{name}", tensor))
+    for folder in base, tmp_path / "adapter":
+        with pytest.raises(LazyLLMError, match=r"the prefix 'student\."):
+            export(folder, tmp_path / "engines", target="onnxruntime")
+    save_file(weights | {"module.lm_head.weight": 2 * weights["lm_head.weight"]}, tmp_path / "both.safetensors")
+    (tmp_path / "both.safetensors").replace(base / "model.safetensors")
+    with pytest.raises(LazyLLMError, match="is the same weight"):
+        merged_logits(base)
 
 
 def test_no_part_of_an_adapter_is_dropped_in_silence(base, tmp_path, caplog):

@@ -1,11 +1,14 @@
 """The checkpoint that a bundle was exported from."""
 
+import shutil
 from typing import Any
 
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from lazyllm_export.adapter import ADAPTER_CONFIG
+from lazyllm_export.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES
 from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_export.shards import unwrapped
 from lazyllm_export.vision.whole_model import as_language_model
 from lazyllm_plugins.scratch import scratch_folder
 from lazyllm_runtime.bundle.manifest import Manifest
@@ -30,7 +33,13 @@ def source_checkpoint(manifest: Manifest, model: str | None) -> Checkpoint:
 
 def source_model(checkpoint: Checkpoint) -> Any:
     """With eager attention. An adapter is applied by PEFT, unmerged, so that none of our merging is taken on trust."""
-    options = {"dtype": checkpoint.stored_dtype(), "attn_implementation": "eager", "trust_remote_code": False}
+    options: dict[str, Any] = {
+        "dtype": checkpoint.stored_dtype(),
+        "attn_implementation": "eager",
+        "trust_remote_code": False,
+    }
+    stored = [name for name in checkpoint.stored_names if name != unwrapped(name)]
+    options["key_mapping"] = {f"^{name}$": unwrapped(name) for name in stored} or None
     if checkpoint.has_vision:
         whole = AutoModelForImageTextToText.from_pretrained(checkpoint.folder, **options)
         return as_language_model(whole, checkpoint.config)
@@ -45,4 +54,8 @@ def source_model(checkpoint: Checkpoint) -> Any:
         model = AutoModelForCausalLM.from_pretrained(base, **options)
     if model.config.vocab_size != checkpoint.config.vocab_size:
         model.resize_token_embeddings(checkpoint.config.vocab_size, mean_resizing=False)
-    return PeftModel.from_pretrained(model, str(checkpoint.adapter.folder), torch_device="cpu").get_base_model().eval()
+    with scratch_folder() as adapter:  # PEFT would pass over a tensor whose name has a wrapper's prefix.
+        shutil.copy(checkpoint.adapter.folder / ADAPTER_CONFIG, adapter)
+        tensors = {name: each.rows(0, each.shape[0]).contiguous() for name, each in checkpoint.adapter.tensors.items()}
+        save_file(tensors, adapter / ADAPTER_WEIGHT_FILES[0])
+        return PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").get_base_model().eval()
