@@ -8,6 +8,8 @@ from lazyllm_export.vision.pictures import drawn_picture
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.text.content_parts import user_message
+from lazyllm_runtime.vision.images import Picture
 from lazyllm_tools.train_command import train_bundle
 from lazyllm_tools.training import registers as training
 from lazyllm_tools.training.register_model import RegisterModel
@@ -114,6 +116,21 @@ def test_the_trainers_registers_equal_the_reference(vision, tmp_path):
     pairs = zip(questions, example["branches"], strict=True)
     expected = torch.cat([masked_reference(own, chat(picture(), question), answer) for question, (_, answer) in pairs])
     np.testing.assert_allclose(logits, expected, atol=3e-4)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "llava"])
+def test_a_picture_is_decoded_once_for_all_its_questions(vision, family, tmp_path, monkeypatch):
+    drawn_picture(70, 40, 0).save(path := tmp_path / "picture.png")
+    model, questions = vision(family).llm._model, ["What?", " How many are there?", "Why"]
+    expected = [model.encoder.encode([user_message(question, [path])]) for question in questions]
+    decoded, calls = Picture.decoded, []
+    monkeypatch.setattr(Picture, "decoded", lambda self: calls.append(self) or decoded(self))
+    prompts = training._prompts(model, path, questions, None)
+    assert len(calls) == 1
+    assert [list(each) for each in prompts] == [list(each) for each in expected]
+    assert [(tile.tokens, tile.digest) for tile in prompts[2].tiles] == [
+        (tile.tokens, tile.digest) for tile in expected[2].tiles
+    ]
 
 
 def test_training_resumes_learns_and_changes_the_bundle_only_at_its_end(vision_copy, tmp_path, monkeypatch):

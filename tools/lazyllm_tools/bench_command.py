@@ -30,7 +30,7 @@ from lazyllm_tools.command_line import (
     require_report_path,
     run_command,
 )
-from lazyllm_tools.evaluation.records import read_data, text_prompts
+from lazyllm_tools.evaluation.records import read_data
 
 logger = logging.getLogger("lazyllm_tools")
 
@@ -179,7 +179,8 @@ def _workloads(
         loads += workloads.of_lengths(bundle, workloads.parse_lengths(lengths, context, new_tokens), count)
     if data:
         records = read_data(bundle, list(dict.fromkeys(data)), tasks, count, need_answers=False).records
-        text_prompts(records, "lazyllm-bench")
+        for record in records:
+            record.require_text("lazyllm-bench")
         loads += workloads.of_records(records, context, new_tokens, count)
     return sorted(loads, key=lambda each: len(each.prompts[0]))
 

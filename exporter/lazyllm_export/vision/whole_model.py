@@ -25,9 +25,10 @@ def renamed_tensors(
 ) -> dict[str, StoredTensor]:
     """The decoder's by their names in a language model, and the encoder's by theirs in the whole."""
     model, language_model = (weightless_model(config, torch.float32, "eager") for config in (whole, decoder))
+    prefixes = list(zip(_decoder_prefixes(model), _decoder_prefixes(language_model), strict=True))
     names: dict[str, str] = {}
     for name, stored in stored_names(model, tensors).items():
-        for prefix, own_prefix in zip(_decoder_prefixes(model), _decoder_prefixes(language_model), strict=True):
+        for prefix, own_prefix in prefixes:
             if name.startswith(prefix):
                 name = own_prefix + name.removeprefix(prefix)
                 break

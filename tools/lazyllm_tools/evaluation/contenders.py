@@ -80,8 +80,8 @@ class Contender:
     takes_query: bool = False
 
     def check(self, record: Record) -> None:
-        if record.read_with_images and (self.superposed or self.bm25_passages or self.random_keep < 1):
-            raise LazyLLMError(f"{record.where} has images, and {self.name} is for text alone")
+        if self.superposed or self.bm25_passages or self.random_keep < 1:
+            record.require_text(self.name)
         if self.superposed:
             self.superposed.check(record)
 

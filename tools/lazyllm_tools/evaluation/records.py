@@ -46,6 +46,10 @@ class Record:
     """If it has any. Their tiles take megabytes, so they are made again when they are needed."""
     image_checksum: int = 0
 
+    def require_text(self, reader: str) -> None:
+        if self.read_with_images:
+            raise LazyLLMError(f"{self.where} has images, and {reader} is for text alone")
+
     def score(self, output: str) -> float:
         """From 0 to 100, against the answer that suits it best."""
         metric, said = METRICS[self.task.metric], opening_line(output) if self.task.first_line_only else output
@@ -192,10 +196,3 @@ def _texts(fields: Mapping[str, Any], name: str) -> list[str]:
     if value is not None and not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
         raise LazyLLMError(f"{name!r} must be a list of strings, not {reprlib.repr(value)}")
     return value or []
-
-
-def text_prompts(records: Sequence[Record], user: str) -> list[list[int]]:
-    for record in records:
-        if record.read_with_images:
-            raise LazyLLMError(f"{record.where} has images, and {user} takes text alone")
-    return [record.prompt.tolist() for record in records]

@@ -11,7 +11,7 @@ from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.files import read_json_lines
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_runtime.vision.images import Picture
-from lazyllm_tools.evaluation.records import read_data, text_prompts
+from lazyllm_tools.evaluation.records import read_data
 
 FEWEST_PROMPTS = FEWEST_PICTURES = 8
 _PICTURE_SUFFIXES = ".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp"
@@ -26,9 +26,10 @@ def training_prompts(bundle: Bundle, records: Path | None, tasks: Path | None) -
             encoder.encode([{"role": "user", "content": text}] if encoder.has_chat_template else text) for text in texts
         ]
     else:
-        prompts = text_prompts(
-            read_data(bundle, [records], tasks, None, need_answers=False).records, "training streams"
-        )
+        prompts = []
+        for record in read_data(bundle, [records], tasks, None, need_answers=False).records:
+            record.require_text("training streams")
+            prompts.append(record.prompt.tolist())
     distinct = list(map(list, dict.fromkeys(map(tuple, prompts))))
     if len(distinct) < FEWEST_PROMPTS:
         raise LazyLLMError(

@@ -18,10 +18,11 @@ from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_runtime.text.chat import split_off_images
 from lazyllm_runtime.text.content_parts import user_message
 from lazyllm_runtime.vision.images import UnreadableImageError
 from lazyllm_runtime.vision.visual_prompt import VisualPrompt, tiles_in
-from lazyllm_tools.training.learning import learn, resumed_parameters
+from lazyllm_tools.training.learning import learn, resumed_adapters
 from lazyllm_tools.training.register_model import Example, RegisterModel
 from lazyllm_tools.training.run import TrainingRun
 from lazyllm_tools.training.storage import as_arrays, store_addition
@@ -30,9 +31,9 @@ logger = logging.getLogger("lazyllm_tools")
 
 REGISTERS_A_TILE, RANK, ANSWER_TOKENS = 8, 16, 16
 _QUESTIONS_A_PICTURE, _HELD_OUT = 3, 16
+_ANY_QUESTION = "What is this?"
 _ANSWERING, _LEARNING = 0.5, 0.97
 """Where each ends, as a share of the budget."""
-_LEARNING_RATE = 4e-3
 
 
 def train_registers(
@@ -82,15 +83,32 @@ def _answer(
         raise LazyLLMError("fewer than two of the pictures can be read")
 
 
+def _prompts(model: Model, picture: Path, questions: Sequence[str], detail: str | None) -> list[VisualPrompt]:
+    """One for each question. They share the picture's tiles, so it is decoded once."""
+    encoder, vision = model.encoder, model.manifest.vision
+    assert vision
+
+    def around_the_picture(question: str) -> tuple[list[int], list[int]]:
+        chat, _ = split_off_images([user_message(question, [picture])], True)
+        token_ids = encoder.template_piece(encoder.render(chat, {"add_generation_prompt": True}))
+        place = token_ids.index(vision.token_id)
+        return token_ids[:place], token_ids[place + 1 :]
+
+    whole = encoder.encode([user_message(_ANY_QUESTION, [picture], detail)])
+    (before, after), *asked = map(around_the_picture, [_ANY_QUESTION, *questions])
+    if any(own_before != before for own_before, _ in asked):
+        raise LazyLLMError("this model's chat template puts text before the image, which training does not support")
+    opening = whole[: len(whole) - len(after)]
+    return [VisualPrompt(encoder.encode(opening + own_after), tiles_in(whole)) for _, own_after in asked]
+
+
 def _example(model: Model, picture: Path, questions: Sequence[str], detail: str | None) -> Example:
-    prompts = [model.encoder.encode([user_message(question, [picture], detail)]) for question in questions]
+    prompts = _prompts(model, picture, questions, detail)
     backend = model.engine.scheduler.backend
     with backend.memory.active():
-        tiles = [replace(tile, features=backend.encode_tile(tile.pixels)) for tile in tiles_in(prompts[0])]
+        tiles = [replace(tile, features=backend.encode_tile(tile.pixels)) for tile in prompts[0].tiles]
         features = torch.stack([torch.tensor(backend.memory.download(tile.features)) for tile in tiles])
     opening = prompts[0][: tiles[-1].tokens.stop]
-    if any(prompt[: len(opening)] != opening for prompt in prompts):
-        raise LazyLLMError("this model's chat template puts text before the image, which training does not support")
     answers = model.complete_all(
         [
             model.generation(VisualPrompt(each, tiles), ANSWER_TOKENS, Policy(), logprobs=MAX_TOP_LOGPROBS)
@@ -111,25 +129,14 @@ def _example(model: Model, picture: Path, questions: Sequence[str], detail: str 
 def _learn(
     student: RegisterModel, examples: Sequence[Example], layers: int, device: torch.device, run: TrainingRun
 ) -> Adapters:
-    features = torch.cat([each["features"].flatten(0, 1) for each in examples[:_HELD_OUT]]).float()
-    size, width, seeded = (
-        float(features.square().mean(-1).sqrt().median()),
-        features.shape[1],
-        torch.Generator().manual_seed(0),
-    )
-    down = torch.randn(layers, width, RANK, generator=seeded)
-    initial = torch.zeros(REGISTERS_A_TILE, width), down, torch.zeros(layers, RANK, width)
-    vectors, down, up = resumed_parameters(run, initial, device)
-
-    def registers() -> Adapters:
-        """Scaled so that one learning rate suits them all, and any model."""
-        return Adapters(4 * size * vectors, 4 * down / width, size * up / 2)
+    features = torch.cat([each["features"].flatten(0, 1) for each in examples[:_HELD_OUT]])
+    registers = resumed_adapters(Adapters, run, features, REGISTERS_A_TILE, layers, RANK, device)
 
     def loss_at(step: int) -> Tensor:
         example = examples[step % len(examples)]
         return _divergence(student.logits(registers(), example), example).mean()
 
-    learn(run, loss_at, len(examples), _LEARNING_RATE, (_ANSWERING, _LEARNING))
+    learn(run, loss_at, len(examples), (_ANSWERING, _LEARNING))
     return registers()
 
 

@@ -32,5 +32,6 @@ def store_addition(bundle: Bundle, kind: str, tensors: Tensors, measured: dict[s
         with scratch_folder(bundle.folder) as scratch:
             with replacing(path := scratch / name) as file:
                 file.write(addition_bytes(tensors, current))
-            changes: dict[str, Any] = {"files": current.files | {addition_role(kind): describe_file(path)}}
-            switch(bundle.folder, replace(current, **changes | {kind: measured}), [path], [old.name] if old else [])
+            files = current.files | {addition_role(kind): describe_file(path)}
+            changes: dict[str, Any] = {"files": files, kind: measured}
+            switch(bundle.folder, replace(current, **changes), [path], [old.name] if old else [])

@@ -14,7 +14,7 @@ from lazyllm_runtime.bundle.additions import Tensors
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.pruning.policy import Policy
-from lazyllm_tools.training.learning import learn, resumed_parameters
+from lazyllm_tools.training.learning import learn, resumed_adapters
 from lazyllm_tools.training.run import TrainingRun
 from lazyllm_tools.training.storage import as_arrays, store_addition
 from lazyllm_tools.training.stream_model import StreamModel
@@ -23,7 +23,6 @@ STREAMS, RANK, ANSWER_TOKENS = 4, 8, 128
 _HELD_OUT, _BATCH = 6, 16
 _ANSWERING, _LEARNING = 0.35, 0.92
 """Where each ends, as a share of the budget. Measuring has the rest."""
-_LEARNING_RATE = 4e-3
 _COUNTS = 1, 1, 1, 2, 2, STREAMS
 """How many streams a step trains. The first matter most, and do not depend on the later ones."""
 _LEAST_SPEEDUP = 1.05
@@ -71,15 +70,7 @@ def _learn(model: StreamModel, prompts: Prompts, device: torch.device, run: Trai
             f"no answer has over {STREAMS + 1} tokens, so there is nothing to learn; give other --prompts"
         )
     states = cache(lambda index: model.frozen_states(texts[index][1]))
-    size, width = float(states(0)[1:].float().square().mean(-1).sqrt().median()), states(0).shape[1]
-    places, seeded = len(model.top) + 1, torch.Generator().manual_seed(0)
-    down = torch.randn(places, width, RANK, generator=seeded)
-    parameters = resumed_parameters(run, [torch.zeros(STREAMS, width), down, torch.zeros(places, RANK, width)], device)
-
-    def streams() -> Streams:
-        """Scaled so that one learning rate suits them all, and any model."""
-        vectors, down, up = parameters
-        return Streams(4 * size * vectors, 4 * down / width, size * up / 2)
+    streams = resumed_adapters(Streams, run, states(0)[1:], STREAMS, len(model.top) + 1, RANK, device)
 
     def loss_at(step: int) -> torch.Tensor:
         (start, text), streams_now = texts[step % len(texts)], random.Random(step).choice(_COUNTS)
@@ -88,7 +79,7 @@ def _learn(model: StreamModel, prompts: Prompts, device: torch.device, run: Trai
         logits = model.logits(streams(), states(step % len(texts)), tokens, streams_now)
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    learn(run, loss_at, len(texts), _LEARNING_RATE, (_ANSWERING, _LEARNING))
+    learn(run, loss_at, len(texts), (_ANSWERING, _LEARNING))
     return as_arrays(streams())
 
 
