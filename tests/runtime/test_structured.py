@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import sys
 from itertools import pairwise
 
 import jsonschema
@@ -89,6 +90,15 @@ def test_json_object_gives_an_object(roomy):
 def test_a_bad_schema_is_refused_with_its_cause(llm, schema, message):
     with pytest.raises(LazyLLMError, match=message):
         llm.stream(CHAT, response_format=shaped(schema))
+
+
+def test_an_enforced_number_with_a_huge_exponent_is_finite(roomy, monkeypatch):
+    parameters = {"properties": {"x": {"type": "number"}}, "required": ["x"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    script = iter(encoded('{"name": "f", "arguments": {"x": 1e999}}'))
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: next(script))
+    out = roomy.generate(CHAT, 99, tools=tools, tool_choice=tools[0])
+    assert out.tool_calls == [ToolCall("f", {"x": sys.float_info.max})]
 
 
 def test_a_required_or_named_tool_is_called_with_valid_arguments(roomy):

@@ -1,6 +1,7 @@
 """Hold an answer to a JSON schema or to calls of tools, with llguidance."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyllm_runtime.decoding.schemas import enforceable
 from lazyllm_runtime.errors import LazyLLMError, blaming, require_fields
 from lazyllm_runtime.text.tool_calls import CLOSING_TAG, OPENING_TAG
 from lazyllm_runtime.text.tools import ToolUse, checked_json
@@ -49,7 +51,7 @@ class Grammar:
 
     def _require_no_error(self) -> None:
         if self._matcher.is_error():
-            raise GrammarError(f"the schema could not be followed: {_first_line(self._matcher.get_error())}")
+            raise GrammarError(f"the schema could not be followed: {_cause(self._matcher.get_error())}")
 
 
 class GrammarError(LazyLLMError):
@@ -64,7 +66,7 @@ def compile_grammar(vocabulary: Vocabulary, response_format: object, tools: Tool
     if tools is None or not (tools.required or answer):
         return answer
     with blaming("tools"):
-        return _compile(vocabulary, _calls_grammar(tools, None if tools.required else schema))
+        return _compile(vocabulary, _calls_grammar(vocabulary, tools, None if tools.required else schema))
 
 
 def _compile(vocabulary: Vocabulary, lark: str) -> Grammar:
@@ -73,7 +75,7 @@ def _compile(vocabulary: Vocabulary, lark: str) -> Grammar:
     matcher = LLMatcher(vocabulary.trie, lark, log_level=0)
     matcher.compute_bitmask()  # Some faults show only with the first token.
     if matcher.is_error():
-        raise LazyLLMError(f"the schema is invalid, unsupported or too large: {_first_line(matcher.get_error())}")
+        raise LazyLLMError(f"the schema is invalid, unsupported or too large: {_cause(matcher.get_error())}")
     return Grammar(matcher, vocabulary.trie.eos_tokens)
 
 
@@ -97,17 +99,21 @@ def response_schema(response_format: object) -> Mapping[str, Any] | None:
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, **_LAYOUT})
+    try:
+        return "%json " + json.dumps(enforceable(schema) | _LAYOUT)
+    except RecursionError:
+        raise LazyLLMError("the schema is nested too deeply") from None
 
 
-def _calls_grammar(tools: ToolUse, or_schema: Mapping[str, Any] | None) -> str:
+def _calls_grammar(vocabulary: Vocabulary, tools: ToolUse, or_schema: Mapping[str, Any] | None) -> str:
     """Each tool's parameters are a schema of their own, so that its references keep their meaning."""
     rules, calls = [], []
     for index, (name, parameters) in enumerate(tools.callable.items()):
         opening = json.dumps(f'{{"name": {json.dumps(name)}, "{tools.arguments_key}": ')
         calls.append(f'{opening} arguments_{index} "}}"')
         rules.append(f"arguments_{index}: {_json_rule({'type': 'object', **parameters})}")
-    rules += f"call: {' | '.join(calls)}", f'tagged: "{OPENING_TAG}\\n" call "\\n{CLOSING_TAG}"'
+    opening, closing = (_tag(vocabulary, each) for each in (OPENING_TAG, CLOSING_TAG))
+    rules += f"call: {' | '.join(calls)}", f'tagged: {opening} "\\n" call "\\n" {closing}'
     one = "call" if or_schema is None else "tagged"  # The tags tell a call from an answer in JSON.
     start = f'start: {one} ("\\n" {one})*' if tools.several else f"start: {one}"
     if or_schema is not None:
@@ -115,5 +121,14 @@ def _calls_grammar(tools: ToolUse, or_schema: Mapping[str, Any] | None) -> str:
     return "\n".join([start, *rules])
 
 
-def _first_line(error: str) -> str:
-    return error.strip().partition("\n")[0][:300]
+def _tag(vocabulary: Vocabulary, tag: str) -> str:
+    """In some models it is a special token, which no text in a grammar matches."""
+    token = vocabulary.special_token(tag)
+    return f'"{tag}"' if token is None else f'("{tag}" | <[{token}]>)'
+
+
+def _cause(error: str) -> str:
+    """In one line. A bad pattern's error has the pattern on its second line, and the reason further down."""
+    if found := re.search(r"regex parse error:\n\s*(.*)\n(?s:.*?)^error: (.*)", error, re.MULTILINE):
+        return f"{found[2]}, in the pattern {found[1][:200]}"
+    return re.sub(r"^at \d+\(\d+\): ", "", error.strip().partition("\n")[0])[:300]

@@ -2,13 +2,16 @@
 
 import json
 import re
+import sys
 from collections.abc import Collection
 from contextlib import suppress
+from typing import NoReturn
 
 from lazyllm_runtime.results import ToolCall
 
 OPENING_TAG, CLOSING_TAG = "<tool_call>", "</tool_call>"
 _LLAMA_TAG = "<|python_tag|>"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _BEFORE_BARE_CALL = re.compile(rf"[\s;]*(?:{re.escape(_LLAMA_TAG)}\s*)?")
 
 
@@ -86,5 +89,23 @@ class ToolCallParser:
 def _json_at(text: str, start: int) -> tuple[object, int]:
     """With where it ends; None if none is whole there."""
     with suppress(ValueError, RecursionError):
-        return json.JSONDecoder().raw_decode(text, len(text) - len(text[start:].lstrip()))
+        value, end = _DECODER.raw_decode(text, len(text) - len(text[start:].lstrip()))
+        # An escape can spell half of a surrogate pair, which no client could encode.
+        return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False))), end
     return None, start
+
+
+def _finite_float(text: str) -> float:
+    """Python reads 1e999 as infinity, which JSON cannot spell."""
+    return max(-sys.float_info.max, min(float(text), sys.float_info.max))
+
+
+def _finite_int(text: str) -> int:
+    return int(text) if len(text) <= sys.float_info.max_10_exp else int(_finite_float(text))
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite_float, parse_int=_finite_int, parse_constant=_refuse)

@@ -20,6 +20,10 @@ class Vocabulary:
     def is_special(self, token: int) -> bool:
         return token in self._added and bool(self._added[token].special)
 
+    def special_token(self, text: str) -> int | None:
+        """The one that is spelt so, if any."""
+        return next((token for token, each in self._added.items() if each.special and each.content == text), None)
+
     def bytes_of(self, token: int) -> bytes:
         if token in self._added:
             return str(self._added[token].content).encode()
@@ -28,12 +32,34 @@ class Vocabulary:
     @cached_property
     def trie(self) -> "LLTokenizer":
         """It takes a second to build."""
-        from llguidance import LLTokenizer  # Most programs never need it.
+        from llguidance import LLTokenizer, TokenizerWrapper  # Most programs never need it.
 
         if self._tokenizer is None:
             raise LazyLLMError("this needs a tokenizer, and this bundle's checkpoint had none")
         size = max(self._size, self._tokenizer.get_vocab_size())
+        ends = list(self._end_token_ids) or None
         try:
-            return LLTokenizer(self._tokenizer.to_str(), size, list(self._end_token_ids) or None)
+            as_read = LLTokenizer(self._tokenizer.to_str(), size, ends, slices=[])
+            texts = {token for token, each in self._added.items() if not each.special} - set(as_read.eos_tokens)
+            return LLTokenizer(TokenizerWrapper(_TextTokenizer(as_read, texts)), eos_token=ends)
         except ValueError as error:
             raise LazyLLMError(f"llguidance cannot read this model's tokenizer: {error}") from None
+
+
+class _TextTokenizer:
+    """llguidance takes every added `<...>` token for a special one, which matches no text. Here those in `texts` do."""
+
+    bos_token_id = None
+
+    def __init__(self, as_read: "LLTokenizer", texts: set[int]) -> None:
+        every = range(as_read.vocab_size)
+        self._as_read, self.eos_token_id = as_read, as_read.eos_token
+        self._special = {token for token in every if as_read.is_special_token(token)} - texts
+        self.tokens, self.special_token_ids = [as_read.decode_bytes([token]) for token in every], list(self._special)
+
+    def __call__(self, text: bytes) -> list[int]:
+        """For what a grammar forces. A schema may spell a special token, and that stays text."""
+        found: list[int] = []
+        for token in self._as_read.tokenize_bytes(text):
+            found += self._as_read.greedy_tokenize(self.tokens[token].decode()) if token in self._special else [token]
+        return found
