@@ -1,5 +1,6 @@
 """A message's content may be a list of texts and images. Until its template gets it, it is one string with marks."""
 
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -43,7 +44,10 @@ def _plain_image(fields: Part) -> Part:
 
 def as_parts(text: str) -> list[Part]:
     """As a vision model's template takes them."""
-    return [{"type": "image"} if each == _IMAGE else {"type": "text", "text": each} for each in text.split(_SEAM)]
+    pieces: list[str] = []
+    for part in text.split(_SEAM):  # Text may since have been put next to an image.
+        pieces += filter(None, re.split(f"({_IMAGE})", part)) if part else [part]
+    return [{"type": "image"} if each == _IMAGE else {"type": "text", "text": each} for each in pieces]
 
 
 def has_image(text: str) -> bool:

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 from uuid import uuid4
@@ -21,7 +21,8 @@ from lazyllm_runtime.options import ChatOptions
 from lazyllm_runtime.text.chat import Messages, checked_messages, normalised_messages, render_chat, split_off_images
 from lazyllm_runtime.text.content_parts import ends_in_image
 from lazyllm_runtime.text.control_tokens import ControlTokens
-from lazyllm_runtime.text.tool_templates import ToolTemplate
+from lazyllm_runtime.text.histories import acceptable
+from lazyllm_runtime.text.tool_templates import ToolTemplate, completed
 from lazyllm_runtime.text.tools import checked_json, checked_tools
 from lazyllm_runtime.vision.images import Picture
 from lazyllm_runtime.vision.visual_prompt import VisualPrompt, with_pictures
@@ -166,19 +167,35 @@ class PromptEncoder:
         if (tools := checked_tools(chat.get("tools"))) or any(_is_of_tools(each) for each in messages):
             messages, variables["tools"] = self.tool_template.adapted(messages, tools)
         if not chat.get("continue_final_message"):
-            return self._tokenize_turns((messages, variables), lambda given: self.render(*given) + reply_start)
+            return self._tokenize_turns((messages, variables), lambda given: self._render_history(*given) + reply_start)
         if ends_in_image(messages[-1]["content"]):
             raise LazyLLMError("the final message ends in an image, so it cannot be continued")
         mark = uuid4().hex
         messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}]
 
         def up_to_the_mark(given: tuple[Messages, Mapping[str, Any]]) -> str:
-            text, found, rest = self.render(*given).rpartition(mark)
+            text, found, rest = self._render_history(*given).rpartition(mark)
             if not found:
                 raise LazyLLMError("the chat template leaves out the final message, so it cannot be continued")
             return text if rest.startswith(" ") else text.rstrip()  # This template trims its messages.
 
         return self._tokenize_turns((messages, variables), up_to_the_mark)
+
+    def _render_history(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        """A chat that the template takes is never changed."""
+        try:
+            return self.render(messages, variables)
+        except LazyLLMError:
+            fuller = {**variables, "tools": completed(variables.get("tools"))}
+            for given in (variables, fuller) if variables.get("tools") else (variables,):
+                if chat := acceptable(messages, partial(self._renders, variables=given)):
+                    return self.render(chat, given)
+            raise
+
+    def _renders(self, messages: Messages, variables: Mapping[str, Any]) -> bool:
+        with suppress(LazyLLMError):
+            return bool(self.render(messages, variables))
+        return False
 
     def _tokenize_turns(self, chat: Any, frame: Callable[[Any], str]) -> list[int]:
         """A vision model's template may leave the start token to the tokenizer."""
