@@ -80,11 +80,11 @@ def test_a_history_gets_only_the_changes_that_its_template_needs(encoder, refuse
 
 
 def test_new_ids_still_tie_results_to_their_calls(encoder):
-    text = template("m.role == 'tool' and m.tool_call_id | length != 9", "{{ call.id }} ")
+    text = template("m.role == 'tool' and m.tool_call_id | length != 9", NAMED + "{{ call.id }} ")
     text = text_of(encoder(text.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_call_id }} ")), TWO_CALLS)
     _, _, first, second, *results, _ = text.split()
-    assert first != second
-    assert results == [f"[t]G{second}", f"[t]F{first}"]
+    assert first[1:] != second[1:]
+    assert results == [f"[t]G{second[1:]}", f"[t]F{first[1:]}"]
 
 
 def test_a_template_may_need_a_tools_optional_fields_or_refuse_everything(encoder):
@@ -110,8 +110,10 @@ BARE = '{"name": "{{ call.function.name }}", "parameters": {{ call.function.argu
         (LISTED + '<tool_call>\n{"name": <name>, "arguments": <object>}\n</tool_call>', "", HERMES),
         ("", "", HERMES),
         (LISTED, BARE, LLAMA_3),
-        (LISTED + "Reply with <|tool_call|> and a JSON list.", "", None),
-        (LISTED, "", None),
+        (LISTED + "Reply with <|tool_call|> and a list.", "", None),
+        (LISTED, "", HERMES),
+        (LISTED + "Answer with a JSON list of calls.", "", None),
+        ("<|tool_list_start|>" + LISTED, "", None),
         (LISTED + "<tool_call>{name}<arg_key>{key}</arg_key></tool_call>", "", None),
         (LISTED + "<tool_call>{name}</tool_call>", f"<tool_call>{NAMED}</tool_call>", None),
         (LISTED, f"<tool_call>[{WHOLE}]</tool_call>", None),

@@ -17,6 +17,8 @@ from lazyllm_runtime.text.tools import HERMES, LLAMA_3, checked_json
 Tools = Sequence[Mapping[str, Any]]
 
 _PROBE = ToolCall("probed_call", {"a": 1})
+_OTHER_FORMAT = re.compile(r"[<\[][\w|]*(call|function[=|>]|tool_list)|functools|\bjson\b", re.IGNORECASE)
+"""Such as Granite 3.3's <|tool_call|>, or a request for JSON."""
 _INTRODUCTION = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n\nTo call one, write:\n"
     f'{OPENING_TAG}\n{{{{"name": "its name", "arguments": {{{{...}}}}}}}}\n{CLOSING_TAG}'
@@ -100,10 +102,12 @@ def _format_written(chat: str, reply: str) -> str | None:
 
 
 def _format_asked_for(prompt: str) -> str | None:
-    """A template that lists the tools and asks for neither, as Granite 3.3's, leaves the model to its own format."""
+    """For a template that lists the tools but writes no calls. Hermes's, unless it shows signs of another."""
     if re.search(OPENING_TAG + r"""\s*\{+\s*["'](name|arguments)["']""", prompt):
         return HERMES
-    return LLAMA_3 if '{"name": function name, "parameters"' in prompt else None
+    if '{"name": function name, "parameters"' in prompt:
+        return LLAMA_3
+    return None if _OTHER_FORMAT.search(prompt) else HERMES
 
 
 def _with_parsed_calls(message: Mapping[str, Any], name: str) -> dict[str, Any]:
