@@ -48,6 +48,7 @@ def test_documents_are_used(run):
     ("request_", "message"),
     [
         ({"n": 2}, "'n'"),
+        ({"messages": CHAT * 10_001}, "json has 10001 messages, and the limit is 10000"),
         ({"functions": TOOLS}, "'functions'"),
         ({"temprature": 1}, "'temprature'"),
         ({"logprobs": True}, "logprobs, which only --json"),

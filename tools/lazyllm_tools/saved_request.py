@@ -13,6 +13,7 @@ from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.openai_forms import MESSAGE_FIELDS, document_text, message_from_openai, options_from_openai
 from lazyllm_runtime.options import RequestOptions
 from lazyllm_runtime.pruning.policy_names import PolicyLike
+from lazyllm_runtime.text.chat import MAX_MESSAGES
 
 _LENGTHS = "max_completion_tokens", "max_tokens"
 _SET_BY_THE_COMMAND = "model", "stream", "stream_options"
@@ -33,6 +34,8 @@ def read_saved_request(file: Path, max_characters: int) -> SavedRequest:
     messages = content.get("messages") if isinstance(content, dict) else content
     if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
         raise LazyLLMError(f'{name} must hold a list of objects such as {{"role": "user", "content": "Hello"}}')
+    if len(messages) > MAX_MESSAGES:
+        raise LazyLLMError(f"{name} has {len(messages)} messages, and the limit is {MAX_MESSAGES}")
     if content is messages:
         return SavedRequest(messages)
     _refuse_unread(name, "", content, _READ)
