@@ -13,8 +13,8 @@ from onnx import parser
 
 from lazyllm_plugins import cpu_operators
 from lazyllm_runtime import LLM
+from lazyllm_runtime.backends.slot_index import HIDDEN, visible_slots
 from lazyllm_runtime.bundle.w8a8 import rotation
-from lazyllm_runtime.cache.slot_index import HIDDEN, visible_slots
 from tests.checkpoints import random_prompt
 from tests.engines import backend_of, record_calls
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference

@@ -286,7 +286,7 @@ def test_a_failure_ends_only_its_own_request(llm, with_settings, monkeypatch, wh
                 sequence.caches.kv_cache.pair(0)[1][0, :, :24] = np.nan
 
     def failing(layers, batch):
-        if where == "the shared call" and any(each.states.aux_cache._prompt_tokens == 21 for each in batch.segments):
+        if where == "the shared call" and any(len(each) == 21 for each in batch.segments):
             raise MemoryError("a fault")
         return run_layers(layers, batch)
 

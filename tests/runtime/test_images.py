@@ -15,10 +15,10 @@ from PIL import Image
 
 from lazyllm_export.vision.pictures import drawn_picture
 from lazyllm_runtime import LLM, Cut, LazyLLMError, Policy
+from lazyllm_runtime.backends.pixels import normalised
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_runtime.vision.images import Picture
-from lazyllm_runtime.vision.tiling import normalised
 from lazyllm_tools.calibration.search import Fit
 from lazyllm_tools.calibration.storage import store
 from lazyllm_tools.eval_command import evaluate_bundle

@@ -66,7 +66,7 @@ def test_a_decode_step_is_one_graph_with_its_embedding_and_head_for_a_batch_too(
     llm, captured = as_on_a_gpu
     prompts, backend, outside = [random_prompt(16, seed) for seed in range(3)], backend_of(llm), []
     alone = [llm.generate(prompt, 33, "dense", speculate="off").token_ids for prompt in prompts]
-    for name in "_embed", "_head", "_gather", "_scatter":
+    for name in "_embed", "head", "gather", "scatter":
         monkeypatch.setattr(backend, name, Mock(wraps=getattr(backend, name)))
         outside.append(getattr(backend, name))
     llm.generate_batch(prompts, 1, "dense")

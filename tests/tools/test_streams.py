@@ -11,6 +11,7 @@ from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.additions import addition_bytes, read_addition
+from lazyllm_runtime.engine.streams import DecodeWithStreams
 from lazyllm_tools.train_command import train_bundle
 from lazyllm_tools.training import streams as training
 from lazyllm_tools.training.stream_model import StreamModel
@@ -56,16 +57,15 @@ def test_each_back_ends_streams_equal_the_reference(request, bundle, model, as_s
         if kind == "stored"
         else LLM(folder, backend="torch" if kind == "torch" else None, device="cpu")
     )
-    backend, prompt, found = backend_of(with_random_streams(llm, monkeypatch)), random_prompt(20), {}
-    run = backend.run_with_streams
+    prompt, found, logits = random_prompt(20), {}, DecodeWithStreams.logits
+    with_random_streams(llm, monkeypatch)
 
-    def recorded(layers, main, streams, tokens, count):
-        logits = run(layers, main, streams, tokens, count)
-        found[tuple(main.metadata.tokens)] = logits[tokens:].reshape(tokens, count, -1)
-        return logits
+    def recorded(self, states):
+        found[tuple(range(self._first, self._first + len(states)))] = self.stream_logits
+        return logits(self, states)
 
     answer = llm.generate(prompt, 30, "dense", speculate="off").token_ids
-    monkeypatch.setattr(backend, "run_with_streams", recorded)
+    monkeypatch.setattr(DecodeWithStreams, "logits", recorded)
     monkeypatch.setattr(
         "lazyllm_runtime.decoding.decoder.Decoder.draft",
         lambda self, *_: answer[len(self._chunks) :][:2][: _[0]] if len(self._chunks) < 20 else [],

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.backends.slot_index import HIDDEN, AttentionMetadata
 from lazyllm_runtime.backends.torch.weightless_model import find_layers, weightless_model
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import layer_name
-from lazyllm_runtime.cache.slot_index import HIDDEN, AttentionMetadata
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.request import Logits, Scripted
 from lazyllm_runtime.engine.sequence import Sequence
@@ -79,7 +79,7 @@ class Recording(Observer):
 
     def _record_states(self, sequence: Sequence, depth: int, tokens: Indices) -> None:
         states = sequence.states(tokens)
-        on_host = sequence.backend.memory.download(states.aux_cache.states[states.rows])
+        on_host = sequence.backend.memory.download(states.buffer[states.rows])
         self.states[depth] |= zip(tokens.tolist(), on_host, strict=True)
 
 

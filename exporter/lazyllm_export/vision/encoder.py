@@ -22,10 +22,10 @@ from lazyllm_export.vision.processor import vision_settings
 from lazyllm_export.w8a8_matmuls import matrix_groups, with_w8a8_matmuls
 from lazyllm_export.weights import Weight, rounded_weight
 from lazyllm_export.widened_graph import WidenedGraph
+from lazyllm_runtime.backends.pixels import normalised
 from lazyllm_runtime.backends.torch.encoder import encoder_parameters, pixel_values
 from lazyllm_runtime.backends.torch.weightless_model import weightless_model
 from lazyllm_runtime.bundle.manifest import ENCODER
-from lazyllm_runtime.vision.tiling import normalised
 
 logger = logging.getLogger("lazyllm_export")
 

@@ -8,10 +8,10 @@ from PIL import Image
 from transformers import AutoProcessor, PreTrainedConfig
 
 from lazyllm_export.vision.pictures import drawn_picture
+from lazyllm_runtime.backends.pixels import normalised
 from lazyllm_runtime.bundle.manifest import CROPPED, PADDED, STRETCHED, TILED, Vision
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.vision.images import Picture
-from lazyllm_runtime.vision.tiling import normalised
 from lazyllm_runtime.vision.visual_prompt import with_pictures
 
 _CHECKED_SIZES = (331, 97), (150, 211)

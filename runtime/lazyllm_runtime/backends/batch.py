@@ -6,17 +6,17 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from lazyllm_runtime.backends.memory import Indices
-from lazyllm_runtime.cache.aux_cache import AuxCache
-from lazyllm_runtime.cache.kv_cache import KVCache
-from lazyllm_runtime.cache.slot_index import AttentionMetadata
+from lazyllm_runtime.backends.kv_cache import KVCache
+from lazyllm_runtime.backends.memory import Array, Indices
+from lazyllm_runtime.backends.slot_index import AttentionMetadata
 
 
 @dataclass(frozen=True)
 class States:
     """Hidden states in one sequence's Aux Cache."""
 
-    aux_cache: AuxCache
+    buffer: Array
+    """[tokens, hidden]"""
     rows: Indices
 
     def __len__(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.base import Backend, Tuning
 from lazyllm_runtime.backends.batch import ForwardBatch
@@ -63,5 +64,7 @@ class StoredGraphsBackend(Backend):
             run()
         return hidden[len(layers) % 2]
 
-    def _head(self, count: int, logits: Array) -> None:
+    def head(self, count: int, finished: bool) -> NDArray[np.float32]:
+        logits = self.memory.zeros((count * self.manifest.shape.vocab_size,), "float32")
         self._head_graph(states=self._states, rows=self._every_row[:count], logits=logits)
+        return self.memory.download(logits).reshape(count, -1)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lazyllm_runtime.backends.base import Backend
+from lazyllm_runtime.backends.kv_cache import KVCache
 from lazyllm_runtime.bundle.manifest import DTYPES
 from lazyllm_runtime.cache.aux_cache import AuxCache, aux_rows
-from lazyllm_runtime.cache.kv_cache import KVCache
 from lazyllm_runtime.errors import PromptTooLongError
 from lazyllm_runtime.pruning.plan import Plan
 

@@ -6,12 +6,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lazyllm_runtime.backends.memory import Indices, Memory
+from lazyllm_runtime.backends.memory import Array, Indices, Memory
 from lazyllm_runtime.bundle.manifest import DTYPES, Manifest, ModelShape
-from lazyllm_runtime.cache.kv_cache import CachedPrefix
 
 _MAX_ENTRIES = 256
 _FEWEST_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class CachedPrefix:
+    """Consecutive prompt tokens that have passed the first stage, kept outside any sequence."""
+
+    keys_and_values: Array
+    """[layers, 2, kv_heads, tokens, head_size], on the device or the host."""
+    states: Array | None = None
+    """[tokens, hidden] None if no layer follows."""
+
+    def __len__(self) -> int:
+        return int(self.keys_and_values.shape[3])
+
+    def first(self, count: int) -> "CachedPrefix":
+        return CachedPrefix(self.keys_and_values[:, :, :, :count], None if self.states is None else self.states[:count])
 
 
 @dataclass(eq=False)

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
+from lazyllm_runtime.engine.forward import ForwardPass
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.request import Request, require_finite
 from lazyllm_runtime.engine.sequence import Sequence
@@ -23,7 +23,7 @@ class Fill(Request[None]):
         layers, _ = prefix_cache.best_start(self.prompt.shareable_ids()[:-1])
         return replace(self.prompt, plan=uncut_plan(self.prompt.plan, layers))
 
-    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[list[None]]:
-        require_finite((yield from sequence.step(token_ids)))
+    def step(self, sequence: Sequence, forward: ForwardPass) -> Computation[list[None]]:
+        require_finite((yield from sequence.step(forward)))
         self.finished = True
         return [None]

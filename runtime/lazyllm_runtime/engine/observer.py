@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.memory import Indices
-from lazyllm_runtime.cache.slot_index import AttentionMetadata
+from lazyllm_runtime.backends.slot_index import AttentionMetadata
 from lazyllm_runtime.pruning.attention_view import AttentionView
 
 if TYPE_CHECKING:

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from lazyllm_runtime.backends.memory import Indices
-from lazyllm_runtime.cache.kv_cache import CachedPrefix
-from lazyllm_runtime.cache.prefix_cache import PrefixCache
+from lazyllm_runtime.cache.prefix_cache import CachedPrefix, PrefixCache
 from lazyllm_runtime.pruning.plan import Plan
 from lazyllm_runtime.results import Logprob
 from lazyllm_runtime.vision.registers import VisualLayout

@@ -12,10 +12,14 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.cache.aux_cache import MOST_STEP_TOKENS
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.decoding.logprobs import logprob_of
+from lazyllm_runtime.engine.block_sparse import BlockSparsePrefill
+from lazyllm_runtime.engine.decode import Decode
+from lazyllm_runtime.engine.forward import ForwardPass
+from lazyllm_runtime.engine.images import PrefillWithRegisters
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_runtime.engine.work import Computation, HeadWork
@@ -81,21 +85,21 @@ class Request(ABC, Generic[Output]):
         plan = self.prompt.plan
         return plan.slots_after(plan.prefill_slots(), 0, len(self.generated))
 
-    def next_tokens(self, sequence: Sequence, room: DraftRoom | None) -> Indices:
+    def next_pass(self, sequence: Sequence, room: DraftRoom | None) -> ForwardPass:
         """After the request was preempted, a new sequence catches up on the tokens that were generated."""
         if not sequence.length:
-            return self.prompt.token_ids
+            return _prefill(self.prompt, sequence.backend)
         # Each token selects for itself where revival is on, so there they go one at a time, as they first did.
         most = 1 if self.prompt.plan.revives else MOST_STEP_TOKENS
         start = sequence.length - len(self.prompt.token_ids)
-        return np.array(self.generated[start : start + most])
+        return Decode(sequence, np.array(self.generated[start : start + most]))
 
     def is_catching_up(self, sequence: Sequence) -> bool:
         """After a step."""
         return sequence.length < len(self.prompt.token_ids) + len(self.generated)
 
     @abstractmethod
-    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[list[Output]]:
+    def step(self, sequence: Sequence, forward: ForwardPass) -> Computation[list[Output]]:
         """Step the sequence. Then, unless it is catching up, append to `generated` or set `finished`."""
 
 
@@ -106,8 +110,8 @@ class Scripted(Request[None]):
         super().__init__(prompt)
         self._choose = choose
 
-    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[list[None]]:
-        (logits,) = yield from sequence.step(token_ids)
+    def step(self, sequence: Sequence, forward: ForwardPass) -> Computation[list[None]]:
+        (logits,) = yield from sequence.step(forward)
         if not self.is_catching_up(sequence):
             token = self._choose(logits)
             if token is None or len(self.generated) == self.prompt.plan.decode_steps:
@@ -115,6 +119,14 @@ class Scripted(Request[None]):
             else:
                 self.generated.append(token)
         return [None] * self.finished
+
+
+def _prefill(prompt: PlannedPrompt, backend: Backend) -> ForwardPass:
+    if prompt.visual and prompt.visual.registers:
+        return PrefillWithRegisters(backend, prompt.token_ids, prompt.visual)
+    if prompt.plan.policy.critiprefill:
+        return BlockSparsePrefill(backend, prompt.token_ids, prompt.plan)
+    return ForwardPass(backend, prompt.token_ids)
 
 
 def prompt_logprobs(sequence: Sequence, top: int) -> Computation[list[Logprob]]:

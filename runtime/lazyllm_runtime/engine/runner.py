@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.batch import ForwardBatch, row_slices
 from lazyllm_runtime.backends.memory import Array
-from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, StreamWork, TileWork, Work
+from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, SoloWork, Work
 
 _CALLS_A_BUDGET = 4
 """A call cannot be interrupted, so the token budget is spent in this many."""
@@ -30,7 +30,7 @@ class Task:
 
     @property
     def layer(self) -> int:
-        """The next that it needs. The head counts as the one after the last."""
+        """The next that it needs. Other work counts as the one after the last."""
         return self.work.layers.start if isinstance(self.work, LayerWork) else self._backend.manifest.shape.layers
 
     def resume(self, answer: Array) -> None:
@@ -63,16 +63,10 @@ class Runner:
         beside = [task for task in others if task.layer == first.layer]
         if isinstance(first.work, HeadWork):
             return self._isolating_failures(self._run_head, _batch(first, first.work, beside, self._fit_the_head))
-        if isinstance(work := first.work, StreamWork):
+        if isinstance(work := first.work, SoloWork):
             with first.ending_on_failure():
-                first.resume(
-                    self._backend.run_with_streams(work.layers, work.segment, work.streams, work.tokens, work.count)
-                )
-            return len(work.segment) * len(work.layers)
-        if isinstance(work, TileWork):
-            with first.ending_on_failure():
-                first.resume(self._backend.encode_tile(work.pixels))
-            return self.token_budget
+                first.resume(work.run())
+            return work.size or self.token_budget
         assert isinstance(first.work, LayerWork)
         batch = _batch(first, first.work, beside, self._fit_the_layers)
         # Stopping where another waits lets the two go on together.
@@ -91,9 +85,8 @@ class Runner:
         return size
 
     def _fit_the_layers(self, works: Sequence[LayerWork]) -> bool:
-        plain = all(work.choose_slots is None and work.adapt is None for work in works)
         embed_alike = works[0].layers.start > 0 or len({work.segment.token_ids is None for work in works}) == 1
-        return plain and embed_alike and self._backend.can_batch([work.segment for work in works])
+        return embed_alike and self._backend.can_batch([work.segment for work in works])
 
     def _fit_the_head(self, works: Sequence[HeadWork]) -> bool:
         return self._backend.batches and sum(len(work.states) for work in works) <= self._backend.head_rows
@@ -110,11 +103,7 @@ class Runner:
         most_layers = max(1, self.token_budget // _CALLS_A_BUDGET // len(forward))
         stop = min(start + most_layers, *stops, *(work.layers.stop for work in works))
         logits = None
-        if works[0].choose_slots:
-            queries = self._backend.run_block_sparse(start, works[0].segment, works[0].choose_slots)
-        elif works[0].adapt:
-            queries = self._backend.run_adapted(range(start, stop), works[0].segment, *works[0].adapt)
-        elif self._can_join_head(works, stop):
+        if self._can_join_head(works, stop):
             queries, logits = self._backend.run_to_logits(range(start, stop), forward)
         else:
             queries = self._backend.run_layers(range(start, stop), forward)

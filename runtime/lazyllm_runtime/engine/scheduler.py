@@ -193,9 +193,9 @@ class Scheduler:
             return
         with self._ending_on_failure(entry), self.backend.memory.active():
             entry.request.stopwatch.start()
-            token_ids = entry.request.next_tokens(sequence, room)
-            if self._reserve(entry, sequence.slots_after(len(token_ids))):
-                entry.task = Task(entry.request.step(sequence, token_ids), self.backend)
+            forward = entry.request.next_pass(sequence, room)
+            if self._reserve(entry, sequence.slots_after(forward)):
+                entry.task = Task(entry.request.step(sequence, forward), self.backend)
 
     def _draft_room(self) -> DraftRoom | None:
         """A drafted row slows every sequence of its batch, for the sake of one."""

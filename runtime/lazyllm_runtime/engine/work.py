@@ -1,15 +1,11 @@
 """What a sequence asks to have computed. It yields these, and the scheduler batches those of several sequences."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from lazyllm_runtime.backends.adapters import Adapters
-from lazyllm_runtime.backends.base import ChooseSlots
 from lazyllm_runtime.backends.batch import Segment, States
-from lazyllm_runtime.backends.memory import Array, Indices
-from lazyllm_runtime.backends.streams import Streams
-from lazyllm_runtime.vision.tiling import Pixels
+from lazyllm_runtime.backends.memory import Array
 
 Result = TypeVar("Result")
 
@@ -20,12 +16,8 @@ class LayerWork:
 
     layers: range
     segment: Segment
-    choose_slots: ChooseSlots | None = None
-    """For block-sparse attention, in a single layer."""
     head_follows: bool = False
     """Whether its rows' logits are the next thing asked for, and the last use of their states."""
-    adapt: tuple[Adapters, Indices] | None = None
-    """With the rows that the adapters change."""
 
 
 @dataclass(frozen=True)
@@ -36,22 +28,13 @@ class HeadWork:
 
 
 @dataclass(frozen=True)
-class StreamWork:
-    """The arguments of `Backend.run_with_streams`, whose result answers it."""
+class SoloWork:
+    """A use of the back end that no other sequence shares. Answered with what `run` returns."""
 
-    layers: range
-    segment: Segment
-    streams: Streams
-    tokens: int
-    count: int
+    run: Callable[[], Any]
+    size: int | None = None
+    """In rows x layers. None spends the whole token budget."""
 
 
-@dataclass(frozen=True)
-class TileWork:
-    """Answered with the vision encoder's features [tokens, hidden]."""
-
-    pixels: Pixels
-
-
-Work = LayerWork | HeadWork | StreamWork | TileWork
+Work = LayerWork | HeadWork | SoloWork
 Computation = Generator[Work, Array, Result]

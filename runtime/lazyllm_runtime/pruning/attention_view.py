@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.batch import Segment
 from lazyllm_runtime.backends.memory import Array, Indices
-from lazyllm_runtime.cache.slot_index import SlotIndex
+from lazyllm_runtime.backends.slot_index import SlotIndex
 
 
 class AttentionView:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.backends.memory import Indices
-from lazyllm_runtime.cache.kv_cache import CachedPrefix
+from lazyllm_runtime.cache.prefix_cache import CachedPrefix
 from lazyllm_runtime.engine.engine import Engine
+from lazyllm_runtime.engine.forward import ForwardPass
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.request import Request, check_cancelled, prompt_logprobs, require_finite
 from lazyllm_runtime.engine.sequence import Sequence
@@ -44,8 +44,8 @@ class _Extension(Request[Extended]):
         super().__init__(prompt, cancel)
         self._scored = scored
 
-    def step(self, sequence: Sequence, token_ids: Indices) -> Computation[list[Extended]]:
-        require_finite((yield from sequence.step(token_ids)))
+    def step(self, sequence: Sequence, forward: ForwardPass) -> Computation[list[Extended]]:
+        require_finite((yield from sequence.step(forward)))
         backend, new = sequence.backend, range(sequence.reused_tokens, sequence.length)
         found = (yield from prompt_logprobs(sequence, 0)) if self._scored else []
         shape, dtype = backend.manifest.shape, backend.manifest.dtype

@@ -59,12 +59,6 @@ def placeholders(grid: Size, vision: Vision, placeholder: str) -> str:
     return "".join(rows) + "\n" * bool(rows) + f"{_FRAME}<global-img>{tile}{_FRAME}"
 
 
-def normalised(pixels: Pixels, vision: Vision) -> NDArray[np.float32]:
-    """[1, 3, size, size] The encoder's input."""
-    mean, deviation = np.array([vision.mean, vision.deviation], np.float32)[:, :, None, None]
-    return np.ascontiguousarray((pixels.transpose(2, 0, 1) / np.float32(255) - mean) / deviation, np.float32)[None]
-
-
 def _with_longer_edge(size: Size, edge: int) -> Size:
     aspect = size[0] / size[1]
     return (edge, int(edge / aspect)) if aspect >= 1 else (int(edge * aspect), edge)

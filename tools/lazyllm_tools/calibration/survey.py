@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from lazyllm_plugins.operations import MAX_WINDOW
 from lazyllm_runtime.backends.memory import Memory
-from lazyllm_runtime.cache.slot_index import AttentionMetadata
+from lazyllm_runtime.backends.slot_index import AttentionMetadata
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.sequence import Sequence
 from lazyllm_runtime.pruning.attention_view import AttentionView

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lazyllm_runtime.backends.adapters import Adapters
+from lazyllm_runtime.backends.slot_index import visible_slots
 from lazyllm_runtime.backends.torch.attention import masked_attention
 from lazyllm_runtime.backends.torch.memory import TorchMemory
-from lazyllm_runtime.cache.slot_index import visible_slots
 from lazyllm_runtime.vision.registers import VisualLayout, starting_states, visual_layers
 from lazyllm_runtime.vision.visual_prompt import Tile
 from lazyllm_tools.training.frozen_model import FrozenModel

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lazyllm_runtime.backends.slot_index import visible_slots
 from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.backends.torch.attention import causal_attention, masked_attention
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.cache.slot_index import visible_slots
 from lazyllm_tools.training.frozen_model import FrozenModel
 
 TOP_LAYERS = 4

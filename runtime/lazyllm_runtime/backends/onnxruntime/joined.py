@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from lazyllm_plugins.cpu_operators import operator_library
 from lazyllm_runtime.backends.base import Backend, Graph, Tuning
 from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States
+from lazyllm_runtime.backends.kv_cache import KVCache
 from lazyllm_runtime.backends.memory import Array, Memory
 from lazyllm_runtime.backends.onnxruntime.encoder import open_encoder
 from lazyllm_runtime.backends.onnxruntime.joined_graph import CACHES, gate_name, input_name, join, output_name
@@ -26,7 +27,6 @@ from lazyllm_runtime.backends.onnxruntime.sessions import (
 )
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import ENCODER, W8A8, layer_name
-from lazyllm_runtime.cache.kv_cache import KVCache
 
 _FLOAT_ROW_COST, _ROW_COSTS = 0.08, {W8A8: 0.16, "int8": 0.3, "int4": 0.3}
 """Smaller weights are read sooner, so the arithmetic of a row counts for more."""
@@ -86,6 +86,25 @@ class JoinedBackend(Backend):
         self._run_gates(2 * layers.start - 1, self._head_gate, layers, batch)
         return self._queries[: len(batch)], logits.reshape(len(batch), -1)
 
+    def finish_layer(self, layer: int, positions: NDArray[np.float32]) -> None:
+        self._run(2 * layer + 1, 2 * layer + 1, positions)
+
+    def run_layer(self, layer: int, batch: ForwardBatch, finish: bool) -> tuple[Array, Array]:
+        hidden = self._run_gates(2 * layer, 2 * layer + finish, range(layer, layer + 1), batch)
+        return hidden, self._queries[: len(batch)]
+
+    def head(self, count: int, finished: bool) -> NDArray[np.float32]:
+        logits = np.empty(count * self.manifest.shape.vocab_size, np.float32)
+        self._bound.bind(self._logit_names, logits)
+        self._run(self._head_gate - (not finished), self._head_gate, np.zeros(count, np.float32))
+        return logits.reshape(count, -1)
+
+    def gather(self, states: States, into: Array) -> None:
+        states.buffer.take(states.rows, 0, into, "clip")  # In any other mode, numpy copies twice.
+
+    def scatter(self, hidden: Array, states: States) -> None:
+        states.buffer[states.rows] = hidden
+
     def _open(self, name: str) -> Graph:
         if name == ENCODER:
             return open_encoder(self._bundle, self._threads)
@@ -94,33 +113,6 @@ class JoinedBackend(Backend):
 
     def _forward(self, layers: range, batch: ForwardBatch) -> Array:
         return self._run_gates(2 * layers.start - 1, 2 * layers[-1], layers, batch)
-
-    def _compute_queries(self, layer: int, positions: NDArray[np.float32]) -> None:
-        self._finish_layer(layer - 1, positions)
-        super()._compute_queries(layer, positions)
-
-    def _forward_after_queries(self, layer: int, batch: ForwardBatch) -> Array:
-        return self._run_gates(2 * layer, 2 * layer, range(layer, layer + 1), batch)
-
-    def _finish_layer(self, layer: int, positions: NDArray[np.float32]) -> None:
-        self._run(2 * layer + 1, 2 * layer + 1, positions)
-
-    def _whole_layer(self, layer: int, batch: ForwardBatch) -> Array:
-        return self._run_gates(2 * layer, 2 * layer + 1, range(layer, layer + 1), batch)
-
-    def _head_of_finished(self, count: int, logits: Array) -> None:
-        self._bound.bind(self._logit_names, logits)
-        self._run(self._head_gate, self._head_gate, np.zeros(count, np.float32))
-
-    def _gather(self, states: States, into: Array) -> None:
-        states.aux_cache.states.take(states.rows, 0, into, "clip")  # In any other mode, numpy copies twice.
-
-    def _scatter(self, hidden: Array, states: States) -> None:
-        states.aux_cache.states[states.rows] = hidden
-
-    def _head(self, count: int, logits: Array) -> None:
-        self._bound.bind(self._logit_names, logits)
-        self._run(self._head_gate - 1, self._head_gate, np.zeros(count, np.float32))
 
     def _run_gates(self, first_gate: int, last_gate: int, layers: range, batch: ForwardBatch) -> Array:
         if len(batch.segments) == 1:

@@ -13,9 +13,9 @@ from itertools import count
 
 import numpy as np
 
+from lazyllm_runtime.backends.kv_cache import KVCache
 from lazyllm_runtime.backends.memory import Array, Memory, round_up
 from lazyllm_runtime.bundle.manifest import DTYPES, Manifest
-from lazyllm_runtime.cache.kv_cache import KVCache
 
 MOST_PADDED_ROWS = 256
 """The kernel wants room in every lane for as many rows as the longest segment of a batch has."""

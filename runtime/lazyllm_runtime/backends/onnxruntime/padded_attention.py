@@ -13,8 +13,8 @@ from onnx import GraphProto, TensorProto, ValueInfoProto, helper, parser
 from lazyllm_runtime.backends.batch import ForwardBatch, Segment
 from lazyllm_runtime.backends.onnxruntime.lanes import MOST_PADDED_ROWS
 from lazyllm_runtime.backends.onnxruntime.nodes import branches, substitute
+from lazyllm_runtime.backends.slot_index import visible_slots
 from lazyllm_runtime.bundle.manifest import DTYPES, Attention, Manifest
-from lazyllm_runtime.cache.slot_index import visible_slots
 
 # The bias input cannot be left empty at run time, so there are two kernels. The plain one takes a single lane.
 _ATTENTION = """

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lazyllm_runtime.backends.base import GPU_TUNING, Backend, Graph, Tuning
 from lazyllm_runtime.backends.batch import ForwardBatch
+from lazyllm_runtime.backends.slot_index import visible_slots
 from lazyllm_runtime.backends.torch.attention import causal_attention, masked_attention
 from lazyllm_runtime.backends.torch.device_batch import DeviceBatch, DeviceSegment, Uploader
 from lazyllm_runtime.backends.torch.encoder import open_encoder
@@ -22,7 +23,6 @@ from lazyllm_runtime.backends.torch.weightless_model import set_parameter, store
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import ENCODER, Manifest
 from lazyllm_runtime.bundle.weights import stored_config, stored_weights
-from lazyllm_runtime.cache.slot_index import visible_slots
 
 _MOST_REPLAYED_ROWS = 256
 """Past this many, the kernels take longer than launching them does."""
@@ -63,6 +63,21 @@ class TorchBackend(Backend):
         self._run(layers, batch, with_head=True)
         return self._queries[: len(batch)], self.memory.download(self._logits[: len(batch)])
 
+    def queries_for(self, layer: int, positions: NDArray[np.float32]) -> Tensor:
+        queries: Tensor = self._queries[: len(positions)]
+
+        def attend(query: Tensor, *_: object) -> Tensor:
+            queries.copy_(query[0].transpose(0, 1))
+            raise _AttentionReached
+
+        call = self._layer_calls(None, self.memory.array(positions), layer + 1)[layer]
+        with suppress(_AttentionReached):
+            self._skeleton.run_layer(layer, self._states[: len(positions)], call, attend)
+        return queries
+
+    def head(self, count: int, finished: bool) -> NDArray[np.float32]:
+        return self.memory.download(self._skeleton.logits(self._states[:count]).float()).reshape(count, -1)
+
     def _open(self, name: str) -> Graph:
         return self._graphs_by_name[name]
 
@@ -74,18 +89,6 @@ class TorchBackend(Backend):
         self._run(layers, batch, with_head=False)
         hidden: Tensor = self._states[: len(batch)]
         return hidden
-
-    def _head(self, count: int, logits: Tensor) -> None:
-        logits.copy_(self._skeleton.logits(self._states[:count]))
-
-    def _compute_queries(self, layer: int, positions: NDArray[np.float32]) -> None:
-        def attend(query: Tensor, *_: object) -> Tensor:
-            self._queries[: len(positions)].copy_(query[0].transpose(0, 1))
-            raise _AttentionReached
-
-        call = self._layer_calls(None, self.memory.array(positions), layer + 1)[layer]
-        with suppress(_AttentionReached):
-            self._skeleton.run_layer(layer, self._states[: len(positions)], call, attend)
 
     def _layer_calls(self, token_ids: Tensor | None, positions: Tensor, count: int) -> list[LayerCall]:
         token_ids = torch.zeros_like(positions, dtype=torch.int64) if token_ids is None else token_ids

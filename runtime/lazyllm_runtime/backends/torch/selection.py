@@ -10,9 +10,9 @@ from torch import Tensor
 from lazyllm_plugins.operations import Buffer, Importance, Launcher, Merge, Operation, TopK
 from lazyllm_runtime.backends.base import Graph
 from lazyllm_runtime.backends.memory import dtype_name
+from lazyllm_runtime.backends.slot_index import visible_slots
 from lazyllm_runtime.backends.torch.memory import TorchMemory
 from lazyllm_runtime.bundle.manifest import Manifest, importance_names
-from lazyllm_runtime.cache.slot_index import visible_slots
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 
 logger = logging.getLogger("lazyllm_runtime")

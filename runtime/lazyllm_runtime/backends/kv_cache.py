@@ -1,26 +1,9 @@
 """One sequence's keys and values."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 from lazyllm_runtime.backends.memory import Array, Memory
 from lazyllm_runtime.bundle.manifest import Manifest
-
-
-@dataclass(frozen=True)
-class CachedPrefix:
-    """Consecutive prompt tokens that have passed the first stage, kept outside any sequence."""
-
-    keys_and_values: Array
-    """[layers, 2, kv_heads, tokens, head_size], on the device or the host."""
-    states: Array | None = None
-    """[tokens, hidden] None if no layer follows."""
-
-    def __len__(self) -> int:
-        return int(self.keys_and_values.shape[3])
-
-    def first(self, count: int) -> "CachedPrefix":
-        return CachedPrefix(self.keys_and_values[:, :, :, :count], None if self.states is None else self.states[:count])
 
 
 class KVCache(ABC):
