@@ -1,15 +1,18 @@
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 from lazyllm_export.reranker import conversion
 from lazyllm_export.reranker.conversion import convert_reranker
 from lazyllm_export.reranker.cross_encoder import UnfitRerankerError
-from lazyllm_runtime.planning.reranker import Reranker
+from lazyllm_runtime.planning.reranker import SCORE, Reranker
+from lazyllm_runtime.planning.reranker_gpu import GpuGraph
 from tests.rerankers import WINDOW, checkpoint_scores, make_cross_encoder
 
 QUESTION = "Which pier?"
@@ -18,13 +21,27 @@ MODERN = {"local_attention": 8, "global_attn_every_n_layers": 2, "bos_token_id":
 
 
 def assert_scores_as_its_checkpoint(files, folder):
+    """On the CPU, and by the code that a GPU runs, which pads these passages into one batch."""
     expected = checkpoint_scores(folder, QUESTION, PASSAGES)
     assert np.ptp(expected) > 0.2
     np.testing.assert_allclose(Reranker(files).scores(QUESTION, PASSAGES), expected, atol=0.1 * np.ptp(expected))
+    with patch("lazyllm_runtime.backends.torch.memory.require_device", lambda _: torch.device("cpu")):
+        as_on_gpu = Reranker(files, "cuda")
+    together = as_on_gpu.scores(QUESTION, PASSAGES)
+    np.testing.assert_allclose(together, expected, atol=0.1 * np.ptp(expected))
+    np.testing.assert_allclose(together, [as_on_gpu.scores(QUESTION, [each])[0] for each in PASSAGES], atol=1e-5)
+
+
+def assert_runs_on_a_device_without_reading_it(files):
+    """A meta tensor has no values to read, and does not mix with the host's tensors."""
+    graph = GpuGraph(onnx.load_from_string(files.graph).graph, SCORE, torch.device("meta"))
+    scores = graph.on_device([dict.fromkeys(["token_ids", "type_ids"], np.zeros(length, int)) for length in (5, 9)])
+    assert (scores.shape, scores.is_meta) == ((2,), True)
 
 
 def test_the_graph_scores_as_its_checkpoint_does(reranker_files, cross_encoder):
     assert_scores_as_its_checkpoint(reranker_files, cross_encoder)
+    assert_runs_on_a_device_without_reading_it(reranker_files)
     record = reranker_files.record
     assert (record.name, record.licence, record.window) == ("tiny-reranker", "mit", WINDOW)
 
@@ -33,10 +50,14 @@ def test_the_graph_scores_as_its_checkpoint_does(reranker_files, cross_encoder):
     ("family", "settings", "window"),
     [("xlm-roberta", {"num_hidden_layers": 1}, WINDOW - 2), ("modernbert", MODERN, WINDOW)],
 )
-def test_other_families(family, settings, window, tmp_path):
+def test_other_families(family, settings, window, tmp_path, caplog):
     files = convert_reranker(str(make_cross_encoder(tmp_path, family=family, **settings)))
     assert_scores_as_its_checkpoint(files, tmp_path)
     assert files.record.window == window
+    if family == "modernbert":
+        assert "runs on the CPU" in caplog.text
+    else:
+        assert_runs_on_a_device_without_reading_it(files)
 
 
 def test_the_layers_and_the_table_are_int8_and_the_last_layer_asks_for_one_token(reranker_files):

@@ -16,6 +16,7 @@ from lazyllm_runtime.backends.base import GPU_TUNING
 from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.backends.torch.memory import TorchMemory, require_device
 from lazyllm_runtime.backends.torch.selection import KernelSelection, load_kernels
+from lazyllm_runtime.planning.reranker import Reranker
 from lazyllm_tools.tolerances import TOLERANCES
 from tests.checkpoints import last_logits, load_model, make_checkpoint, random_prompt
 from tests.engines import Recorder, backend_of, watching
@@ -32,6 +33,14 @@ from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, observe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
 DEVICE = "cuda"
+
+
+def test_the_reranker_scores_as_on_the_cpu(reranker_files):
+    before = torch.cuda.memory_allocated()
+    on_gpu = Reranker(reranker_files, DEVICE)
+    assert torch.cuda.memory_allocated() > before
+    expected = Reranker(reranker_files).scores(QUESTION, DOCUMENTS)
+    np.testing.assert_allclose(on_gpu.scores(QUESTION, DOCUMENTS), expected, atol=0.05)
 
 
 @pytest.mark.parametrize(("check", "dtype"), CASES)

@@ -102,21 +102,13 @@ def test_every_matmul_of_a_layer_runs_in_integers_with_our_operator_or_without(f
     assert (kinds["MatMulIntegerToFloat"], kinds["DequantizeLinear"], kinds["MultiHeadAttention"]) == (12, 0, 2)
 
 
-def test_the_graph_that_a_gpu_gets_gives_the_same_scores(reranker_files, reranker, monkeypatch):
-    monkeypatch.setattr(module, "_CUDA_PROVIDER", module.CPU_PROVIDER)
-    monkeypatch.setattr(module.ort, "preload_dlls", lambda: None)
-    monkeypatch.setattr(module, "_open_on_cpu", None)
-    found = Reranker(reranker_files, "cuda:0").scores(QUESTION, PASSAGES)
-    np.testing.assert_allclose(found, reranker.scores(QUESTION, PASSAGES), atol=0.05)
-
-
 def test_it_is_added_to_a_released_bundle_and_removed_without_a_trace(reranker_files, tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "bundle_v1", tmp_path / "engines")
     before, old = Bundle(folder), LLM(folder).generate([5, 6, 7], 3).token_ids
     assert Reranker.of(before, "cpu", 1) is None
     names = set(contents(folder))
     store_reranker(folder, reranker_files)
-    assert Reranker.of(Bundle(folder), "cuda", 1).name == "tiny-reranker"
+    assert Reranker.of(Bundle(folder), "cpu", 1).name == "tiny-reranker"
     assert weights_digest(Bundle(folder).manifest) == weights_digest(before.manifest)
     assert LLM(folder).generate([5, 6, 7], 3).token_ids == old
     store_reranker(folder, None)

@@ -1,10 +1,12 @@
 """Score passages against a question with the bundle's cross-encoder."""
 
 import ctypes
+import logging
 import os
 from collections.abc import Callable, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 from weakref import WeakSet
 
 import numpy as np
@@ -23,16 +25,23 @@ from lazyllm_runtime.planning.reranker_pairs import Pair, PairEncoder
 
 import onnxruntime as ort  # isort: skip - after our own package for it, which switches its telemetry off
 
+logger = logging.getLogger("lazyllm_runtime")
+
 SCORE = "score"
 
-_CUDA_PROVIDER = "CUDAExecutionProvider"
 _LEAST_WEIGHT_BYTES = 2**16
 
 _sessions: WeakSet[ort.InferenceSession] = WeakSet()
 
 
+class _Graph(Protocol):
+    batch_size: int
+
+    def scores(self, pairs: Sequence[Pair]) -> list[float]: ...
+
+
 class Reranker:
-    """It runs on its caller's thread, without the GIL, and any number of threads may call it at once."""
+    """It runs on its caller's thread, on a CPU without the GIL, and any number of threads may call it at once."""
 
     def __init__(
         self, files: RerankerFiles, device: str = "cpu", threads: int | None = None, operators: Path | None = None
@@ -40,13 +49,11 @@ class Reranker:
         self.name = files.record.name
         try:
             self._pairs = PairEncoder(files.tokenizer, files.record.window, files.record.unknown_token_id)
-            self._session = _open_on_gpu(files.graph, device) or _open_on_cpu(files.graph, threads, operators)
+            self._graph: _Graph = _open_on_gpu(files, device) or _CpuGraph(files.graph, threads, operators)
         except MemoryError:
             raise
         except Exception as error:  # Neither library's errors share a narrower base.
             raise LazyLLMError(f"the reranker {self.name} does not load: {error}") from error
-        self._inputs = [each.name for each in self._session.get_inputs()]
-        _sessions.add(self._session)
 
     @classmethod
     def of(cls, bundle: Bundle, device: str | None, threads: int | None) -> Self | None:
@@ -62,52 +69,64 @@ class Reranker:
     def scores(
         self, question: str, passages: Sequence[str], check_cancelled: Callable[[], None] = lambda: None
     ) -> NDArray[np.float32]:
-        """[passages] of logits. Each pair runs alone, so none is padded, and no score depends on another passage."""
+        """[passages] of logits. No score depends on another passage, beyond a GPU's rounding."""
         question_ids, best = self._pairs.question_ids(question), dict.fromkeys(passages, -np.inf)
-        for passage in best:
-            for pair in self._pairs.pairs(question_ids, passage):
-                check_cancelled()
-                best[passage] = max(best[passage], self._score(pair))
+        pieces = ((passage, pair) for passage in best for pair in self._pairs.pairs(question_ids, passage))
+        while batch := list(islice(pieces, self._graph.batch_size)):
+            check_cancelled()
+            for (passage, _), score in zip(batch, self._run([pair for _, pair in batch]), strict=True):
+                best[passage] = max(best[passage], score)
         return np.array([best[passage] for passage in passages], np.float32)
 
     def unknown_share(self, text: str) -> float:
         """Of its characters other than spaces, those for which the tokenizer has no token."""
         return self._pairs.unknown_share(text)
 
-    def _score(self, pair: Pair) -> float:
+    def _run(self, pairs: Sequence[Pair]) -> list[float]:
         try:
-            score = float(self._session.run([SCORE], {name: pair[name] for name in self._inputs})[0].item())
+            scores = self._graph.scores(pairs)
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            raise LazyLLMError(f"ONNX Runtime cannot run the reranker {self.name}: {error}") from error
-        if not np.isfinite(score):
-            raise LazyLLMError(f"the reranker {self.name} gave a score of {score}")
-        return score
+            raise LazyLLMError(f"the reranker {self.name} cannot run: {error}") from error
+        if not np.isfinite(scores).all():
+            raise LazyLLMError(f"the reranker {self.name} gave a score that is not finite")
+        return scores
 
 
-def _open_on_gpu(graph: bytes, device: str) -> ort.InferenceSession | None:
-    kind, _, index = device.partition(":")
-    if kind != "cuda" or _CUDA_PROVIDER not in ort.get_available_providers():
+def _open_on_gpu(files: RerankerFiles, device: str) -> _Graph | None:
+    if device.partition(":")[0] != "cuda":
         return None
-    ort.preload_dlls()
-    session = _open(onnx.load_from_string(graph), session_options(1), (_CUDA_PROVIDER, {"device_id": index or "0"}))
-    return session if _CUDA_PROVIDER in session.get_providers() else None
+    from lazyllm_runtime.backends.torch.memory import require_device
+    from lazyllm_runtime.planning.reranker_gpu import GpuGraph, UnknownOperatorError
+
+    try:
+        return GpuGraph(onnx.load_from_string(files.graph).graph, SCORE, require_device(device))
+    except UnknownOperatorError as operator:
+        logger.warning("the reranker %s runs on the CPU, as only that has its %s operator", files.record.name, operator)
+        return None
 
 
-def _open_on_cpu(graph: bytes, threads: int | None, operators: Path | None) -> ort.InferenceSession:
-    model, options = onnx.load_from_string(graph), session_options(threads)
-    use_integer_matmuls(model.graph, operators is not None)
-    nodes = needed_for([SCORE], model.graph.node, "token_ids")[0]
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)
-    if operators:
-        model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
-        options.register_custom_ops_library(str(operators))
-    return _open(model, options, CPU_PROVIDER, ["SkipLayerNormFusion"])  # Only the plain norm is vectorised.
+class _CpuGraph:
+    batch_size = 1
+    """Padding would only add work."""
+
+    def __init__(self, graph: bytes, threads: int | None, operators: Path | None) -> None:
+        model, options = onnx.load_from_string(graph), session_options(threads)
+        use_integer_matmuls(model.graph, operators is not None)
+        nodes = needed_for([SCORE], model.graph.node, "token_ids")[0]
+        del model.graph.node[:]
+        model.graph.node.extend(nodes)
+        if operators:
+            model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
+            options.register_custom_ops_library(str(operators))
+        self._session = _open(model, options)
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        _sessions.add(self._session)
+
+    def scores(self, pairs: Sequence[Pair]) -> list[float]:
+        return [self._session.run([SCORE], {name: pair[name] for name in self._inputs})[0].item() for pair in pairs]
 
 
-def _open(
-    model: onnx.ModelProto, options: ort.SessionOptions, provider: object, slower_fusions: Sequence[str] = ()
-) -> ort.InferenceSession:
+def _open(model: onnx.ModelProto, options: ort.SessionOptions) -> ort.InferenceSession:
     """The weights are passed beside the graph, since a session holds on to the bytes that it was made from."""
     weights = {}
     for tensor in model.graph.initializer:
@@ -116,8 +135,9 @@ def _open(
             set_external_data(tensor, "weights")
             tensor.ClearField("raw_data")
     options.add_external_initializers(list(weights), list(weights.values()))
+    slower_fusions = ["SkipLayerNormFusion"]  # Only the plain norm is vectorised.
     return ort.InferenceSession(
-        model.SerializeToString(), options, [provider], enable_fallback=False, disabled_optimizers=slower_fusions
+        model.SerializeToString(), options, [CPU_PROVIDER], enable_fallback=False, disabled_optimizers=slower_fusions
     )
 
 
