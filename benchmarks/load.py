@@ -9,46 +9,97 @@ import time
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import openai
 
 from lazyllm_runtime import LLM
+from lazyllm_runtime.cache.kv_pool import MEGABYTE
+from lazyllm_runtime.pruning.plan import CACHED_ROUTE
 from lazyllm_tools.bench.report import Spread
 from tests.servers import Server, replica_ids, running, wait_for
 
 TEXT = (Path(__file__).parents[1] / "samples" / "long.txt").read_text(encoding="utf-8")
 NEW_TOKENS, DISTINCT_PROMPTS = 6, 120
+LONG_ANSWER, PROMPTS_WITH_LONG_ANSWERS, ANSWERS_IN_A_SMALL_POOL = 200, 8, 3
 PATH = "/v1/completions"
-MALFORMED = "{", '{"prompt": 5}', '{"prompt": "Hi", "n": 3}', json.dumps({"prompt": TEXT * 20}), " " * 2**23
+MALFORMED = "{", '{"prompt": 5}', '{"prompt": "Hi", "n": 0}', json.dumps({"prompt": TEXT * 20}), " " * 2**23
 
 
-def make_prompts() -> list[str]:
+@dataclass(frozen=True)
+class Case:
+    prompt: str
+    new_tokens: int
+    answer: str
+    dense_answer: str
+    """Which the `cached` route gives."""
+    abandoned_tokens: int
+    """What a client asks for before it leaves."""
+
+
+def make_case(llm: LLM, prompt: str, new_tokens: int, abandoned_tokens: int) -> Case:
+    own = llm.generate(prompt, new_tokens, ignore_eos=True)
+    dense = own if own.stats.route == "dense" else llm.generate(prompt, new_tokens, "dense", ignore_eos=True)
+    return Case(prompt, new_tokens, own.text, dense.text, abandoned_tokens)
+
+
+def mixed_cases(llm: LLM, count: int) -> list[Case]:
     """One in five is long. Each starts with its own number, so the prefix cache keeps filling."""
-    return [f"{index}. {TEXT[37 * index :][: 120 if index % 5 else 4000]}" for index in range(DISTINCT_PROMPTS)]
+    prompts = (f"{index}. {TEXT[37 * index :][: 120 if index % 5 else 4000]}" for index in range(count))
+    return [make_case(llm, prompt, NEW_TOKENS, 2000) for prompt in prompts]
 
 
-def ask(server: Server, client: openai.OpenAI, prompt: str, stream: bool) -> str:
+def long_answer_cases(llm: LLM) -> list[Case]:
+    """Short prompts are all admitted, and then outgrow the pool."""
+    prompts = (f"{index}. {TEXT[37 * index :][:40]}" for index in range(PROMPTS_WITH_LONG_ANSWERS))
+    return [make_case(llm, prompt, LONG_ANSWER, LONG_ANSWER) for prompt in prompts]
+
+
+def small_pool_mb(llm: LLM, cases: list[Case]) -> float:
+    plans = (llm._model.generation(case.prompt, case.new_tokens, None).prompt.plan for case in cases)
+    return ANSWERS_IN_A_SMALL_POOL * max(map(llm._model.engine.scheduler.pool.most_bytes, plans)) / MEGABYTE
+
+
+def checked_answer(server: Server, client: openai.OpenAI, case: Case, stream: bool) -> str:
+    streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     reply = client.completions.create(
-        model=server.model, prompt=prompt, max_tokens=NEW_TOKENS, temperature=0, stream=stream, timeout=300
+        model=server.model,
+        prompt=case.prompt,
+        max_tokens=case.new_tokens,
+        temperature=0,
+        extra_body={"ignore_eos": True},
+        timeout=300,
+        **streaming,
     )
-    return "".join(piece.choices[0].text for piece in (reply if stream else [reply]))
+    pieces = list(reply) if stream else [reply]
+    text, usage = "".join(choice.text for piece in pieces for choice in piece.choices), pieces[-1].usage
+    expected = case.dense_answer if usage.prompt_tokens_details.route == CACHED_ROUTE else case.answer
+    if usage.completion_tokens != case.new_tokens:
+        return "WRONG LENGTH"
+    if text == expected:
+        return "right answer"
+    # A batch rounds differently, which can tip a near tie. So say how far the two agreed.
+    differs_at = next(index for index, (got, due) in enumerate(zip_longest(text, expected)) if got != due)
+    return f"WRONG ANSWER from character {differs_at}"
 
 
-def one_request(server: Server, client: openai.OpenAI, expected: dict[str, str], seed: int) -> str:
+def one_request(server: Server, client: openai.OpenAI, cases: list[Case], seed: int) -> str:
     generator = random.Random(seed)
-    kind, prompt, stream = generator.random(), generator.choice(list(expected)), generator.random() < 0.5
+    kind, case, stream = generator.random(), generator.choice(cases), generator.random() < 0.5
     if kind < 0.15:
         return f"malformed: {server.fetch(PATH, generator.choice(MALFORMED))[0]}"
     if kind < 0.3:
-        connection = server.send(PATH, json.dumps({"prompt": prompt, "max_tokens": 2000, "stream": stream}))
+        body = {"prompt": case.prompt, "max_tokens": case.abandoned_tokens, "stream": stream}
+        connection = server.send(PATH, json.dumps(body))
         time.sleep(generator.uniform(0, 3))
         connection.close()
         return "abandoned"
     try:
-        return "right answer" if ask(server, client, prompt, stream) == expected[prompt] else "WRONG ANSWER"
+        return checked_answer(server, client, case, stream)
     except openai.RateLimitError as error:
         time.sleep(int(error.response.headers["Retry-After"]))
         return "429"
@@ -56,15 +107,17 @@ def one_request(server: Server, client: openai.OpenAI, expected: dict[str, str],
         return f"FAILED: {type(error).__name__}"
 
 
-def mixed_load(server: Server, expected: dict[str, str], requests: int, clients: int) -> None:
-    outcomes, memory = Counter(), []
+def mixed_load(server: Server, cases: list[Case], requests: int, clients: int) -> None:
+    outcomes, health, memory = Counter(), Counter(), []
     with ThreadPoolExecutor(clients) as pool:
-        for outcome in pool.map(partial(one_request, server, server.client(), expected), range(requests)):
+        for outcome in pool.map(partial(one_request, server, server.client(), cases), range(requests)):
             outcomes[outcome] += 1
-            if outcomes.total() % (requests // 10) == 0:
+            if outcomes.total() % max(1, requests // 10) == 0:
+                health[server.fetch("/health")[0]] += 1
                 memory.append(round(server.metric("process_resident_memory_bytes") / 1e6))
     wait_for(lambda: server.metric("lazyllm_requests_in_flight") == 0)
     print(dict(outcomes), f"; 500s: {server.metric('lazyllm_requests_total', status='500'):.0f}")
+    print(f"Preemptions: {server.metric('lazyllm_preemptions_total'):.0f}; /health: {dict(health)}")
     print("Resident MB after each tenth of the requests:", memory, flush=True)
 
 
@@ -85,17 +138,16 @@ def added_time(server: Server, llm: LLM, characters: int, rounds: int) -> None:
     print(f"{stats.prompt_tokens} tokens: library {library.text()} s; server {ratio.median:.3f} times that", flush=True)
 
 
-def killed_replica(server: Server, expected: dict[str, str], requests: int, clients: int) -> None:
+def killed_replica(server: Server, cases: list[Case], requests: int, clients: int) -> None:
     """The client makes no retries, so that every loss shows."""
-    client, victim, prompts, killed_at = server.client(), replica_ids(server)[0], list(expected), []
+    client, victim, killed_at = server.client(), replica_ids(server)[0], []
 
     def checked(index: int) -> str:
         if index == requests // 4:
             os.kill(victim, signal.SIGKILL)
             killed_at.append(time.perf_counter())
-        prompt = prompts[index % len(prompts)]
         try:
-            return "right answer" if ask(server, client, prompt, False) == expected[prompt] else "WRONG ANSWER"
+            return checked_answer(server, client, cases[index % len(cases)], stream=False)
         except openai.APIStatusError as error:
             return f"{error.status_code}, {time.perf_counter() - killed_at[0]:.0f} s after the kill"
 
@@ -109,18 +161,24 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--kill-a-replica", action="store_true", help="of two, on Ray Serve")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--kill-a-replica", action="store_true", help="of two, on Ray Serve")
+    kinds.add_argument("--small-pool", action="store_true", help="long answers, in a KV pool that holds three")
     options = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)  # The client's, of /v1/completions.
     llm = LLM(options.bundle)
-    expected = {prompt: llm.generate(prompt, NEW_TOKENS).text for prompt in make_prompts()}
-    fewer_places_than_clients = "--max-sequences", "8", "--max-queue", "5"
-    flags = ("--replicas", "2") if options.kill_a_replica else fewer_places_than_clients
+    if options.small_pool:
+        cases = long_answer_cases(llm)
+        flags = "--kv-cache-mb", str(small_pool_mb(llm, cases))
+    else:
+        cases = mixed_cases(llm, min(DISTINCT_PROMPTS, options.requests))
+        fewer_places_than_clients = "--max-sequences", "8", "--max-queue", "5"
+        flags = ("--replicas", "2") if options.kill_a_replica else fewer_places_than_clients
     with TemporaryDirectory() as scratch, running(options.bundle, scratch, *flags) as server:
         if options.kill_a_replica:
-            return killed_replica(server, expected, options.requests, options.clients)
-        mixed_load(server, expected, options.requests, options.clients)
-        for characters, rounds in (200, 30), (2000, 15), (8000, 9):
+            return killed_replica(server, cases, options.requests, options.clients)
+        mixed_load(server, cases, options.requests, options.clients)
+        for characters, rounds in () if options.small_pool else ((200, 30), (2000, 15), (8000, 9)):
             added_time(server, llm, characters, rounds)
 
 
