@@ -1,3 +1,4 @@
+import gc
 import shutil
 from functools import cache, partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from tests.vision_checkpoints import load_with_processor, make_vision_checkpoint
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 remember_conversions()
+gc.freeze()  # Or every full collection walks all of torch and transformers.
 
 
 @pytest.hookimpl(wrapper=True)

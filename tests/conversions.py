@@ -1,5 +1,6 @@
 """Converting a traced program to ONNX is most of a tiny model's export, and many tests trace the very same one."""
 
+import re
 from functools import cache
 from types import SimpleNamespace
 
@@ -14,7 +15,8 @@ def remember_conversions():
 
     def export(program, **options):
         tensors = {**program.state_dict, **program.constants}
-        key = repr((str(program), {name: tensor.tolist() for name, tensor in tensors.items()}, options))
+        code = re.sub(r"(?m)^ *#.*\n", "", str(program))  # The comments name each family's own source file.
+        key = repr((code, {name: tensor.tolist() for name, tensor in tensors.items()}, options))
         if key in converted:
             return SimpleNamespace(model=ir.from_proto(onnx.load_from_string(converted[key])))
         result = convert(program, **options)
