@@ -26,25 +26,49 @@ from tests.servers import Server, replica_ids, running, wait_for
 TEXT = (Path(__file__).parents[1] / "samples" / "long.txt").read_text(encoding="utf-8")
 NEW_TOKENS, DISTINCT_PROMPTS = 6, 120
 LONG_ANSWER, PROMPTS_WITH_LONG_ANSWERS, ANSWERS_IN_A_SMALL_POOL = 200, 8, 3
+NEAR_TIE = 0.25
+"""In logprob. A batch rounds differently, and in a quantised bundle that can tip so small a gap."""
 PATH = "/v1/completions"
 MALFORMED = "{", '{"prompt": 5}', '{"prompt": "Hi", "n": 0}', json.dumps({"prompt": TEXT * 20}), " " * 2**23
+
+
+class Answer:
+    """The library's, to a request that ran alone."""
+
+    def __init__(self, llm: LLM, prompt: str, new_tokens: int, policy: str | None) -> None:
+        found = llm.generate(prompt, new_tokens, policy, ignore_eos=True, logprobs=5)
+        self.text, self.route = found.text.lstrip(), found.stats.route
+        self.near_ties = [
+            llm._model.encoder.tokenizer.decode([*found.token_ids[:index], rival]).lstrip()
+            for index, best in enumerate(found.logprobs)
+            for rival, logprob in best.top.items()
+            if rival != best.token_id and best.logprob - logprob < NEAR_TIE
+        ]
+        """Its starts, each with a close rival in place of its last token."""
+
+    def verdict(self, text: str) -> str:
+        pairs = enumerate(zip_longest(text.lstrip(), self.text))
+        if (differs_at := next((index for index, (got, due) in pairs if got != due), None)) is None:
+            return "right answer"
+        is_tie = any(text.lstrip().startswith(each) and differs_at <= len(each) for each in self.near_ties)
+        return "right up to a near tie" if is_tie else "WRONG ANSWER"
 
 
 @dataclass(frozen=True)
 class Case:
     prompt: str
     new_tokens: int
-    answer: str
-    dense_answer: str
+    answer: Answer
+    dense_answer: Answer
     """Which the `cached` route gives."""
     abandoned_tokens: int
     """What a client asks for before it leaves."""
 
 
 def make_case(llm: LLM, prompt: str, new_tokens: int, abandoned_tokens: int) -> Case:
-    own = llm.generate(prompt, new_tokens, ignore_eos=True)
-    dense = own if own.stats.route == "dense" else llm.generate(prompt, new_tokens, "dense", ignore_eos=True)
-    return Case(prompt, new_tokens, own.text, dense.text, abandoned_tokens)
+    own = Answer(llm, prompt, new_tokens, None)
+    dense = own if own.route == "dense" else Answer(llm, prompt, new_tokens, "dense")
+    return Case(prompt, new_tokens, own, dense, abandoned_tokens)
 
 
 def mixed_cases(llm: LLM, count: int) -> list[Case]:
@@ -78,13 +102,7 @@ def checked_answer(server: Server, client: openai.OpenAI, case: Case, stream: bo
     pieces = list(reply) if stream else [reply]
     text, usage = "".join(choice.text for piece in pieces for choice in piece.choices), pieces[-1].usage
     expected = case.dense_answer if usage.prompt_tokens_details.route == CACHED_ROUTE else case.answer
-    if usage.completion_tokens != case.new_tokens:
-        return "WRONG LENGTH"
-    if text == expected:
-        return "right answer"
-    # A batch rounds differently, which can tip a near tie. So say how far the two agreed.
-    differs_at = next(index for index, (got, due) in enumerate(zip_longest(text, expected)) if got != due)
-    return f"WRONG ANSWER from character {differs_at}"
+    return expected.verdict(text) if usage.completion_tokens == case.new_tokens else "WRONG LENGTH"
 
 
 def one_request(server: Server, client: openai.OpenAI, cases: list[Case], seed: int) -> str:
