@@ -14,6 +14,7 @@ from lazyllm_runtime import LLM
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_tools.evaluation.contenders import Contender
 from lazyllm_tools.evaluation.records import read_data
+from lazyllm_tools.evaluation.top_passages import BM25, TopPassages
 
 
 def peak_and_score(bundle: Path, data: Path, limit: int, threads: int | None) -> tuple[float, float]:
@@ -24,8 +25,8 @@ def peak_and_score(bundle: Path, data: Path, limit: int, threads: int | None) ->
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         read_data(Bundle(bundle), [data], None, limit, True).records,
     )
-    two_passages = Contender("bm25:2", llm._model.policy("dense"), bm25_passages=2)
-    prompts = [each.prompt[two_passages.given_tokens(llm._model, each)] for each in records]
+    two_passages = Contender("bm25:2", llm._model.policy("dense"), top_passages=TopPassages(BM25, 2))
+    prompts = [np.array(two_passages.given(llm._model, each)) for each in records]
     outs = llm.generate_batch(prompts, records[0].task.max_new_tokens, "dense")
     return peak, fmean(record.score(out.text) for record, out in zip(records, outs, strict=True))
 

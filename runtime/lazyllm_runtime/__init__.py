@@ -3,7 +3,7 @@
 from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
 from lazyllm_runtime.llm import LLM
 from lazyllm_runtime.pruning.policy import CritiPrefill, Cut, Policy, Scorer
-from lazyllm_runtime.results import Answer, Chunk, Completion, Logprob, Stats, ToolCall
+from lazyllm_runtime.results import Answer, Chunk, Completion, Logprob, Passage, Preview, Stats, ToolCall
 from lazyllm_runtime.version import __version__
 
 __all__ = [
@@ -15,7 +15,9 @@ __all__ = [
     "Cut",
     "LazyLLMError",
     "Logprob",
+    "Passage",
     "Policy",
+    "Preview",
     "RequestCancelledError",
     "Scorer",
     "Stats",

@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, EngineSettings
-from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
+from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError, require_integer
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.options import ChatOptions, MoreOptions, RequestOptions, require_known
 from lazyllm_runtime.pruning.policy_names import PolicyLike
 from lazyllm_runtime.rag.answering import Question
 from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE, MATCH
 from lazyllm_runtime.request_maker import RequestMaker
-from lazyllm_runtime.results import Answer, Chunk, Completion
+from lazyllm_runtime.results import Answer, Chunk, Completion, Preview
 from lazyllm_runtime.text.prompts import Prompt
 
 DEFAULT_NEW_TOKENS = 32
@@ -180,7 +180,20 @@ class LLM:
         self, prompt: Prompt, policy: PolicyLike | None = None, *, query: str | None = None
     ) -> NDArray[np.float32]:
         """The logits [vocab] of the token after the prompt."""
-        return self._model.logits_along(self._model.encoder.encode(prompt), [0], policy, query)[0]
+        return self._model.logits_along(prompt, [0], policy, query)[0]
+
+    def preview(
+        self,
+        prompt: Prompt,
+        policy: PolicyLike | None = None,
+        *,
+        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        cancel: threading.Event | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Preview:
+        """What `generate` would do from cold, given the same arguments. No layer runs."""
+        require_integer("max_new_tokens", max_new_tokens, 1)
+        return RequestMaker(self._model, options, cancel).preview(prompt, policy)
 
     def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         """The token ids that `generate` would start from."""

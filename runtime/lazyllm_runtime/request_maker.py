@@ -4,30 +4,30 @@ import hashlib
 import os
 import reprlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, cast
-
-import numpy as np
+from typing import cast
 
 from lazyllm_runtime.backends.streams import Streams
-from lazyllm_runtime.cache.prefix_cache import shared_length
 from lazyllm_runtime.decoding.decoder import Decoder
 from lazyllm_runtime.decoding.grammar import compile_grammar
 from lazyllm_runtime.engine.generation import Generation
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.request import check_cancelled
 from lazyllm_runtime.errors import OptionError, blaming, require_integer
+from lazyllm_runtime.loaded_bundle import LoadedBundle
 from lazyllm_runtime.options import ChatOptions, RequestOptions, require_known
+from lazyllm_runtime.planning.scorers.base import Scoring
+from lazyllm_runtime.planning.sources import Source
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import PolicyLike
 from lazyllm_runtime.rag.answering import Question
+from lazyllm_runtime.results import Preview
+from lazyllm_runtime.text.detokeniser import token_texts
 from lazyllm_runtime.text.prompts import Prompt
 from lazyllm_runtime.text.tools import tool_use
-
-if TYPE_CHECKING:
-    from lazyllm_runtime.model import Model
 
 MAX_ANSWERS = 128
 _NOT_WITH_DOCUMENTS = *ChatOptions.__annotations__, "query"
@@ -39,7 +39,7 @@ class RequestMaker:
     """For prompts with the same options. The constructor compiles any grammar."""
 
     def __init__(
-        self, model: "Model", options: RequestOptions, cancel: threading.Event | None = None, n: int = 1
+        self, model: LoadedBundle, options: RequestOptions, cancel: threading.Event | None = None, n: int = 1
     ) -> None:
         started = perf_counter()
         require_known(options, RequestOptions)
@@ -52,31 +52,52 @@ class RequestMaker:
         self._decoders([0], 1, 1)  # A bad option is found before any long work.
         self._spent_s = perf_counter() - started
 
+    def read(self, prompt: Prompt | Source) -> Source | Question:
+        """Checks and tokenises, which is quick beside planning."""
+        options = self._options
+        if not (documents := options.get("documents")):
+            return self._model.sources.read(prompt, chat=options)
+        for name in (name for name in _NOT_WITH_DOCUMENTS if options.get(name)):
+            raise OptionError(f"{name} cannot go with documents", name)
+        if options.get("prompt_logprobs") is not None:
+            raise OptionError("prompt_logprobs cannot go with documents", "prompt_logprobs")
+        with blaming("documents"):
+            return self._model.answerer.question_in(cast(Prompt, prompt), documents, options.get("top_documents"))
+
     def generations(
-        self, prompt: Prompt, max_new_tokens: int, policy: PolicyLike | None, within_pool: bool = False
+        self,
+        prompt: Prompt | Source | Question,
+        max_new_tokens: int,
+        policy: PolicyLike | None,
+        within_pool: bool = False,
     ) -> list[Generation]:
         """`within_pool` lowers `max_new_tokens` to what the KV pool holds. With documents, this runs the model."""
-        model, options, started = self._model, self._options, perf_counter()
-        max_new_tokens = require_integer("max_new_tokens", max_new_tokens, 1)
-        if documents := options.get("documents"):
-            for name in (name for name in _NOT_WITH_DOCUMENTS if options.get(name)):
-                raise OptionError(f"{name} cannot go with documents", name)
-            if options.get("prompt_logprobs") is not None:
-                raise OptionError("prompt_logprobs cannot go with documents", "prompt_logprobs")
+        started, max_new_tokens = perf_counter(), require_integer("max_new_tokens", max_new_tokens, 1)
+        source = prompt if isinstance(prompt, Question) else self.read(prompt)
+        if isinstance(source, Question):
             with blaming("documents"):
-                question = model.answerer.question_in(prompt, documents, options.get("top_documents"))
-                return self.answers(question, max_new_tokens, within_pool)
-        token_ids = model.encoder.encode(prompt, chat=options)
+                return self.answers(source, max_new_tokens, within_pool)
         # The first token needs no slot, so even a prompt that fills the context gets one.
-        new_tokens = max(1, min(max_new_tokens, model.manifest.shape.max_context - len(token_ids)))
-        scores_prompt, chosen = options.get("prompt_logprobs") is not None, model.policy(policy)
-        protected = self._end_of_tools(prompt, token_ids)
-        planned = model.plan(
-            token_ids, Policy() if scores_prompt else chosen, new_tokens - 1, options.get("query"), protected
+        new_tokens = max(1, min(max_new_tokens, self._model.manifest.shape.max_context - len(source.token_ids)))
+        planned = self._planned(source, policy, new_tokens - 1)
+        return self._started(planned, source.token_ids, source.opens_a_reply, within_pool, started)
+
+    def preview(self, prompt: Prompt, policy: PolicyLike | None) -> Preview:
+        source = self.read(prompt)
+        if isinstance(source, Question):
+            raise OptionError("documents cannot be previewed, since the model itself may rank them", "documents")
+        planned = self._planned(source, policy, 0)
+        text = "".join(token_texts(self._model.encoder.tokenizer, planned.token_ids.tolist()))
+        share = planned.plan.prefill_work / (len(source.token_ids) * self._model.manifest.shape.layers)
+        return Preview(planned.plan.route, planned.plan.reason, text, share, list(planned.passages))
+
+    def _planned(self, source: Source, policy: PolicyLike | None, decode_steps: int) -> PlannedPrompt:
+        scores_prompt, chosen = self._options.get("prompt_logprobs") is not None, self._model.policy(policy)
+        scoring = Scoring(partial(check_cancelled, self._cancel), salt=self._salt)
+        planned = self._model.plan(
+            source, Policy() if scores_prompt else chosen, decode_steps, self._options.get("query"), scoring
         )
-        planned = replace(planned, salt=self._salt, computes_every_token=scores_prompt)
-        is_reply = isinstance(prompt[0], Mapping) and not options.get("continue_final_message")
-        return self._started(planned, token_ids, is_reply, within_pool, started)
+        return replace(planned, computes_every_token=scores_prompt)
 
     def answers(self, question: Question, max_new_tokens: int, within_pool: bool = False) -> list[Generation]:
         started = perf_counter()
@@ -117,15 +138,8 @@ class RequestMaker:
             for index in range(count)
         ]
 
-    def _end_of_tools(self, prompt: Prompt, token_ids: Sequence[int]) -> int:
-        """Wherever the template puts their definitions, the prompt is the same without them from here on."""
-        if not self._options.get("tools"):
-            return 0
-        without = self._model.encoder.encode(prompt, chat=cast(ChatOptions, {**self._options, "tools": None}))
-        return len(token_ids) - shared_length(np.array(token_ids[::-1]), np.array(without[::-1]))
 
-
-def _streams(model: "Model", speculate: object) -> Streams | None:
+def _streams(model: LoadedBundle, speculate: object) -> Streams | None:
     if speculate not in (None, "off", "lookup", "streams"):
         raise OptionError(f"speculate must be off, lookup or streams, not {reprlib.repr(speculate)}", "speculate")
     if speculate == "streams" and model.streams is None:

@@ -28,6 +28,34 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class Passage:
+    """A part of the prompt that could be dropped."""
+
+    message: int | None
+    """Its index in the chat. None for a string or token ids."""
+    span: tuple[int, int]
+    """In characters, of the message's content or of the prompt's text."""
+    score: float | None
+    """From 0 to 1, and higher the likelier it is needed. None if it was not scored."""
+    kept: bool
+    reason: str
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a request would do from cold."""
+
+    route: str
+    reason: str
+    text: str
+    """The prompt that the model would see, with its special tokens."""
+    computed_share: float
+    """Of dense's prefill."""
+    passages: list[Passage]
+
+
+@dataclass(frozen=True)
 class Logprob:
     """As the model gave them, before any temperature, penalty or grammar."""
 

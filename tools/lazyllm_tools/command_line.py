@@ -18,7 +18,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from lazyllm_runtime import Completion, LazyLLMError, __version__
+from lazyllm_runtime import Completion, LazyLLMError, Preview, __version__
 from lazyllm_runtime.bundle.hub import refuse_checkpoint
 
 
@@ -131,7 +131,7 @@ def require_report_path(out: Path, mark: str) -> None:
         require_replaceable("--out", path, mark)
 
 
-def as_json_line(completion: Completion) -> str:
+def as_json_line(completion: Completion | Preview) -> str:
     """Calls and log-probabilities are left out unless there are some."""
     shown = asdict(completion)
     names = (each.name for each in fields(completion) if not each.kw_only or shown[each.name])

@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from lazyllm_runtime import Completion
+from lazyllm_runtime import Completion, Passage
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.request import Logits
@@ -30,6 +30,7 @@ class Depths(Observer):
     prompt_ids: list[int]
     reason: str
     """For the route."""
+    passages: tuple[Passage, ...]
     tiles: list[Tile]
     prefill: Indices
     """[prompt tokens] How many layers each had passed at the first token."""
@@ -42,6 +43,7 @@ class Depths(Observer):
         if sequence.length == sequence.plan.prompt_tokens:
             self.prompt_ids, self.prefill, self.revivals = sequence.prompt.sent_ids.tolist(), depths, []
             self.reason, visual = sequence.plan.reason, sequence.prompt.visual
+            self.passages = sequence.prompt.passages
             self.tiles = list(visual.sent_tiles) if visual else []
         else:
             revived = np.flatnonzero(depths != self._latest)
@@ -67,6 +69,7 @@ def write_explanation(path: Path, model: Model, seen: Depths, completion: Comple
         layers=layers,
         policy=policy,
         reason=seen.reason,
+        passages=seen.passages,
         stats=completion.stats,
         prefill_share=np.mean(completion.stats.prefill_tokens_per_layer) / completion.stats.prompt_tokens,
         # Evenly by rank: cuts that are a layer apart must still look different.

@@ -17,6 +17,8 @@ from lazyllm_runtime.files import read_text
 from lazyllm_runtime.llm import DEFAULT_NEW_TOKENS
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.options import RequestOptions
+from lazyllm_runtime.request_maker import RequestMaker
+from lazyllm_runtime.results import Preview
 from lazyllm_runtime.text.content_parts import user_message
 from lazyllm_runtime.text.prompts import Prompt, max_prompt_characters
 from lazyllm_tools.command_line import (
@@ -75,6 +77,9 @@ def run_prompt(
         list[Path] | None, Option(help="A picture to put before the prompt. May be repeated. Implies --chat.")
     ] = None,
     detail: DetailOption = None,
+    preview: Annotated[
+        bool, Option("--preview", help="Print the route and what the model would see, and generate nothing.")
+    ] = False,
 ) -> None:
     """Generate from a bundle, and print the answer as it comes."""
     if prompt is not None and prompt_file is not None:
@@ -83,6 +88,8 @@ def run_prompt(
         raise LazyLLMError("give --messages or a prompt, not both")
     if messages is not None and image:
         raise LazyLLMError("give --image with a prompt, or put the images in --messages")
+    if preview and explain:
+        raise LazyLLMError("give --preview or --explain, not both; the page shows what a run did")
     if detail and not image:
         raise LazyLLMError("--detail goes with --image")
     folder = find_bundle(folder)
@@ -108,6 +115,9 @@ def run_prompt(
     )
     options: Any = {**saved.options, **{name: value for name, value in flags.items() if value is not None}}
     chosen = saved.policy if policy is None else policy
+    if preview:
+        found = RequestMaker(model, options).preview(request, chosen)
+        return print(as_json_line(found) if as_json else _described(found), flush=True)
     generation = model.generation(
         request, saved.max_new_tokens if max_new_tokens is None else max_new_tokens, chosen, **options
     )
@@ -119,6 +129,18 @@ def run_prompt(
                 print(as_json_line(chunk.completion) if as_json else _calls_as_lines(chunk.completion), flush=True)
             if chunk.completion and explain:
                 write_explanation(explain, model, depths, chunk.completion, str(chosen or "default"))
+
+
+def _described(preview: Preview) -> str:
+    lines = [f"Route: {preview.route}" + f" ({preview.reason})" * bool(preview.reason)]
+    lines.append(f"Computed: {preview.computed_share:.0%} of dense's prefill")
+    for passage in preview.passages:
+        place = (
+            f"{'' if passage.message is None else f'message {passage.message}, '}{passage.span[0]} to {passage.span[1]}"
+        )
+        score = "     " if passage.score is None else f"{passage.score:.3f}"
+        lines.append(f"  {'stays' if passage.kept else 'goes '} {score}  {place}: {passage.reason}")
+    return "\n".join([*lines, "", preview.text])
 
 
 def _calls_as_lines(completion: Completion) -> str:

@@ -12,7 +12,7 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, MOST_SEQUENCES, EngineSettings
 from lazyllm_runtime.errors import LazyLLMError, needing_extra, require_number
-from lazyllm_runtime.model import logger
+from lazyllm_runtime.loaded_bundle import logger
 from lazyllm_runtime.pruning.policy_names import DEFAULT, UNCALIBRATED, resolve_policy, stored_default
 from lazyllm_runtime.server.settings import Settings, default_prefix_cache_mb
 from lazyllm_tools.command_line import (

@@ -12,7 +12,8 @@ from tokenizers import Tokenizer
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.cache.prefix_cache import CachedPrefix, PrefixCache
 from lazyllm_runtime.pruning.plan import Plan
-from lazyllm_runtime.results import Logprob
+from lazyllm_runtime.results import Logprob, Passage
+from lazyllm_runtime.text.alignment import aligned
 from lazyllm_runtime.vision.registers import VisualLayout
 
 
@@ -33,8 +34,8 @@ class PlannedPrompt:
     visual: VisualLayout | None = None
     given_ids: Indices | None = None
     """If passages were dropped, the prompt without them."""
-    dropped: tuple[Any, ...] = ()
-    """Those passages."""
+    passages: tuple[Passage, ...] = ()
+    """All that the planner found, with what became of each."""
     if_evicted: "PlannedPrompt | None" = None
     """If the plan counts on a cached prefix, what to run should that be gone by the time it starts."""
     fill: "PlannedPrompt | None" = None
@@ -49,15 +50,20 @@ class PlannedPrompt:
             return self.given_ids
         if self.visual:
             return self.visual.with_registers(self.sent_ids)
-        return self.sent_ids if self.plan.kept is None else self.sent_ids[self.plan.kept]
+        return self.sent_ids
 
     def by_sent_token(self, depths: Indices) -> Indices:
         """From a sequence's depths. A token of a dropped passage has passed no layer."""
         if self.visual:
             return depths[: len(self.visual)][~self.visual.is_register]
-        found = np.zeros(len(self.sent_ids), np.int64)
-        found[slice(None) if self.plan.kept is None else self.plan.kept] = depths[: len(self.token_ids)]
-        return found
+        found = np.zeros(len(self.sent_ids) + 1, np.int64)  # The last takes the tokens that a seam made.
+        found[self.sent_places] = depths[: len(self.token_ids)]
+        return found[:-1]
+
+    @cached_property
+    def sent_places(self) -> Indices:
+        """[token_ids] Where each lies in what was sent, or -1."""
+        return np.arange(len(self.sent_ids)) if self.given_ids is None else aligned(self.sent_ids, self.given_ids)
 
     def all_positions(self) -> NDArray[np.float32]:
         """Of the generated tokens too."""

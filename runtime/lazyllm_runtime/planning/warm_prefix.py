@@ -74,7 +74,7 @@ class WarmPrefixes:
         """All that was sent comes first."""
         sent, given = prompt.sent_ids, prompt.token_ids
         plan = cached_plan(prompt.plan, len(sent), cache.best_start(prompt.salted(sent[:-1]))[0])
-        prompts = [replace(prompt, plan=plan, given_ids=None, dropped=())]
+        prompts = [replace(prompt, plan=plan, given_ids=None, passages=())]
         if len(given) != len(sent):
             plan = uncut_plan(prompt.plan, cache.best_start(prompt.salted(given[:-1]))[0])
             prompts.append(replace(prompt, plan=plan) if prompt.plan.cut_layers else prompt)

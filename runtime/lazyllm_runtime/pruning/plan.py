@@ -36,8 +36,6 @@ class Plan:
     route: str = DENSE_ROUTE
     reason: str = ""
     """Why a policy with routing took that route."""
-    kept: NDArray[np.bool_] | None = None
-    """[tokens sent] If passages were dropped, the tokens that are left. They are the prompt that the rest describes."""
     passing: NDArray[np.bool_] | None = None
     """[tokens] Those that pass the cut, if that is fixed and not scored."""
 
@@ -112,13 +110,6 @@ def make_plan(policy: Policy, layer_count: int, prompt_tokens: int, decode_steps
     if plan.cut_layers:
         return replace(plan, route=CUTS_ROUTE)
     return replace(plan, route=SPARSE_ROUTE) if plan.sparse_segments(prompt_tokens) else plan
-
-
-def passage_plan(plan: Plan, kept: NDArray[np.bool_], reason: str) -> Plan:
-    """The same request with only the tokens in `kept`, closed up: gaps in their positions cost answers."""
-    policy = Policy(critiprefill=plan.policy.critiprefill, routing=plan.policy.routing)
-    shorter = make_plan(policy, plan.stages[-1].layers.stop, int(kept.sum()), plan.decode_steps)
-    return replace(shorter, route=PASSAGES_ROUTE, reason=reason, kept=kept)
 
 
 def uncut_plan(plan: Plan, cached_layers: int) -> Plan:

@@ -14,6 +14,7 @@ from lazyllm_runtime.pruning.scorers import scorer_kinds
 MAX_SCORERS = 64
 _MAX_TOKENS = 2**24
 _MAX_SPAN = 4096
+_USUAL_CHANCE = 0.06
 _MAX_SEGMENT = 1024  # The fewest rows that any back end takes in one call.
 
 
@@ -92,12 +93,23 @@ class CritiPrefill:
 class Routing:
     """Lets a policy choose for each request among whole passages, its own cuts, and a cached prefix."""
 
-    least_chance: float | None = 0.06
-    """A passage is kept if its chance of holding the answer is at least this. None: no passage is ever dropped."""
+    least_chance: float | None = _USUAL_CHANCE
+    """Scales the scorer's fitted threshold: half of the default halves it. None: no passage is ever dropped."""
     trusting: bool = False
     """Whether the caller vouches that a few passages hold the answer, so that weak signs of it are enough."""
+    threshold: float | None = None
+    """A passage stays if its score is at least this. It takes the place of the fitted one."""
+    min_keep: int | None = 192
+    """Once passages have gone, the cuts keep at least this many tokens. None: no cut follows."""
+
+    def threshold_for(self, fitted: float) -> float:
+        return fitted * (self.least_chance or 0) / _USUAL_CHANCE if self.threshold is None else self.threshold
 
     def __post_init__(self) -> None:
+        if self.threshold is not None:
+            object.__setattr__(self, "threshold", require_share("threshold", self.threshold))
+        if self.min_keep is not None:
+            object.__setattr__(self, "min_keep", require_integer("routing's min_keep", self.min_keep, 0, _MAX_TOKENS))
         if self.least_chance is not None:
             object.__setattr__(self, "least_chance", require_share("least_chance", self.least_chance))
         if not isinstance(self.trusting, bool):

@@ -4,10 +4,11 @@ import math
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from functools import lru_cache, partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Scripts that put no space between words are taken a character at a time.
 _WORD = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u9fff]+|\w")
@@ -19,69 +20,54 @@ _FUNCTION_WORDS = re.compile(
     r"|would|should|a|an|the|this|that|there|it|its|i|me|my|we|our|you|your|s|of|in|on|at|to|for|from|by|with|as|and|or"
 )
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75
+_LONGEST_WORD = 128
 
 
 class WordIndex:
     """Built once for a collection. A question then costs only as much as its words occur."""
 
-    def __init__(self, documents: Sequence[str]) -> None:
-        self._postings: dict[str, array[int]] = defaultdict(lambda: array("i"))
-        """By stem: a document, how often it has it, the next document, and so on."""
-        lengths = np.zeros(len(documents))
-        for index, document in enumerate(documents):
-            counts = Counter(map(_stem, _words(document)))
-            lengths[index] = counts.total()
-            for stem, count in counts.items():
-                self._postings[stem].extend((index, count))
-        self._half_points = _half_point(lengths, lengths.mean() or 1)
+    def __init__(self, documents: Iterable[Iterable[str]]) -> None:
+        """Each document is its `content_terms`."""
+        self._postings: dict[str, array[int]] = defaultdict(partial(array, "i"))
+        """By term: a document, how often it has it, the next document, and so on."""
+        sizes = []
+        for index, counts in enumerate(map(Counter, documents)):
+            sizes.append(counts.total())
+            for term, count in counts.items():
+                self._postings[term].extend((index, count))
+        lengths = np.array(sizes, float)
+        self._half_points = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * lengths / (lengths.mean() or 1))
 
-    def scores(self, question: str) -> list[float]:
+    def scores(self, asked: Iterable[str]) -> NDArray[np.float64]:
         scores = np.zeros(len(self._half_points))
-        for stem in dict.fromkeys(_stem(word) for word in _words(question) if not _FUNCTION_WORDS.fullmatch(word)):
-            holders, counts = np.array(self._postings.get(stem, ()), np.int64).reshape(-1, 2).T
-            weight = rarity_of(len(holders), len(scores))
-            scores[holders] += weight * (_SATURATION + 1) * counts / (counts + self._half_points[holders])
-        found: list[float] = scores.tolist()
-        return found
+        for term in dict.fromkeys(asked):
+            holders, counts = np.array(self._postings.get(term, ()), np.int64).reshape(-1, 2).T
+            scores[holders] += self.rarity(term) * (_SATURATION + 1) * counts / (counts + self._half_points[holders])
+        return scores
+
+    def holders(self, term: str) -> int:
+        return len(self._postings.get(term, ())) // 2
+
+    def rarity(self, term: str) -> float:
+        return math.log((len(self._half_points) + 1) / (self.holders(term) + 0.5))
 
 
-def match_scores(question: str, documents: Sequence[str]) -> list[float]:
-    return WordIndex(documents).scores(question)
+def match_scores(question: str, documents: Iterable[str]) -> NDArray[np.float64]:
+    return WordIndex(map(content_terms, documents)).scores(content_terms(question))
 
 
 def content_terms(text: str) -> list[str]:
-    """Without function words, and stemmed. A word with a digit may be an identifier, so it stays whole."""
-    return [word if has_digit(word) else _stem(word) for word in _words(text) if not _FUNCTION_WORDS.fullmatch(word)]
+    """Stemmed, and without function words."""
+    return [term for word in _WORD.findall(text.casefold()) if (term := _term(word[:_LONGEST_WORD]))]
 
 
 def has_digit(word: str) -> bool:
     return not word.isalpha() and any(map(str.isdigit, word))
 
 
-def rarity_of(holders: int, documents: int) -> float:
-    return math.log((documents + 1) / (holders + 0.5))
-
-
-def bm25(asked: Sequence[str], counts: Sequence[Counter[str]]) -> list[float]:
-    mean_length = sum(each.total() for each in counts) / len(counts) or 1
-    rarity = {term: rarity_of(sum(term in each for each in counts), len(counts)) for term in dict.fromkeys(asked)}
-
-    def score(own: Counter[str]) -> float:
-        half_point = _half_point(own.total(), mean_length)
-        return float(
-            sum(weight * (_SATURATION + 1) * own[stem] / (own[stem] + half_point) for stem, weight in rarity.items())
-        )
-
-    return [score(each) for each in counts]
-
-
-def _half_point(length: Any, mean_length: float) -> Any:
-    return _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * length / mean_length)
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold())
-
-
-def _stem(word: str) -> str:
-    return _ENDING.sub("", word)[:_STEM_LENGTH]
+@lru_cache(2**15)
+def _term(word: str) -> str:
+    """A word with a digit or an underscore may be an identifier, so it stays whole."""
+    if not word.isalpha():
+        return word
+    return "" if _FUNCTION_WORDS.fullmatch(word) else _ENDING.sub("", word)[:_STEM_LENGTH]

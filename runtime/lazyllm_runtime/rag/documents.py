@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lazyllm_runtime.cache.prefix_cache import CachedPrefix
 from lazyllm_runtime.cache.recent import Recent
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.rag.bm25 import WordIndex
+from lazyllm_runtime.rag.bm25 import WordIndex, content_terms
 from lazyllm_runtime.rag.extension import Extender
 from lazyllm_runtime.text.prompts import PromptEncoder
 
@@ -86,9 +86,12 @@ class Collection:
     def __init__(self, encoder: PromptEncoder, texts: Sequence[str]) -> None:
         self._encoder, self.texts = encoder, texts
 
+    def match_scores(self, question: str) -> list[float]:
+        return [float(each) for each in self._index.scores(content_terms(question))]
+
     @cached_property
-    def index(self) -> WordIndex:
-        return WordIndex(self.texts)
+    def _index(self) -> WordIndex:
+        return WordIndex(map(content_terms, self.texts))
 
     @cached_property
     def token_ids(self) -> list[NDArray[np.int32]]:

@@ -59,7 +59,7 @@ class Superposition:
         self._encoder, self._top_k, self._saliency = encoder, top_k, saliency
         self._question = encoder.piece(f"{_LABEL} {question}", "the question")
         self._label_tokens, self._closing = len(encoder.piece(_LABEL)), encoder.template_piece(closing + _REPLY_START)
-        self._matches = collection.index.scores(question) if saliency == MATCH else [0.0] * len(self._texts)
+        self._matches = collection.match_scores(question) if saliency == MATCH else [0.0] * len(self._texts)
         opening, context = len(documents.layout.opening), extender.shape.max_context
         beside = opening + len(self._question) + len(self._closing)
         require_room("the question", len(self._question), opening + len(self._closing) + 1, context)

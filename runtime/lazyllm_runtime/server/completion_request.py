@@ -9,9 +9,9 @@ from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.errors import LazyLLMError, OptionError, PromptTooLongError
 from lazyllm_runtime.openai_forms import document_text, message_from_openai, options_from_openai
 from lazyllm_runtime.options import ChatOptions, RequestOptions
+from lazyllm_runtime.planning.questions import check_query
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import named_policy, resolve_policy
-from lazyllm_runtime.routing.router import check_query
 from lazyllm_runtime.server.api_errors import ApiError, unsupported
 from lazyllm_runtime.server.bodies import (
     ChatBody,

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -75,7 +76,8 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[int], No
 def _application(settings: Settings, replicas: int) -> ray_serve.Application:
     resources = ray.cluster_resources()
     cores = int(resources.get("CPU", 0))
-    threads = settings.engine.threads or max(1, min(cores // replicas, len(os.sched_getaffinity(0))))
+    own_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = settings.engine.threads or max(1, min(cores // replicas, own_cores))
     _, device = choose_backend(Bundle(settings.folder).manifest, settings.engine.backend, settings.engine.device)
     gpus = int(device.startswith("cuda"))
     if "RAY_ADDRESS" not in os.environ:  # Ray would wait for ever for a machine that has them.

@@ -180,9 +180,17 @@ class Reply:
             "total_tokens": prompt_tokens + self._generated,
         }
         if self.is_finished:
+            prompts = [self._generations[index].prompt for index in firsts]
             usage["prompt_tokens_details"] = {
                 "cached_tokens": sum(map(cached_tokens, stats)),
                 "route": ",".join(dict.fromkeys(each.route for each in stats)),
+                "reason": "; ".join(dict.fromkeys(each.plan.reason for each in prompts if each.plan.reason)),
+                "dropped": [
+                    {"prompt": index, "message": each.message, "span": list(each.span)}
+                    for index, prompt in enumerate(prompts)
+                    for each in prompt.passages
+                    if not each.kept
+                ],
                 "computed_share": round(
                     sum(each.prompt_computed * each.prompt_tokens for each in stats) / prompt_tokens, 4
                 ),

@@ -15,7 +15,8 @@ from lazyllm_runtime.decoding.grammar import GrammarError
 from lazyllm_runtime.engine.generation import Generation
 from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.model import Model, logger
+from lazyllm_runtime.loaded_bundle import logger
+from lazyllm_runtime.model import Model
 from lazyllm_runtime.options import ChatOptions
 from lazyllm_runtime.request_maker import RequestMaker
 from lazyllm_runtime.results import Chunk
@@ -41,7 +42,7 @@ class Service:
         self._image_reader = ThreadPoolExecutor(1, "lazyllm-images")
         """A large one takes a second and hundreds of megabytes."""
         self._helpers = ThreadPoolExecutor(settings.engine.max_sequences + settings.max_queue, "lazyllm-help")
-        """For schemas and documents, which may take long, and must hold up no other request."""
+        """For schemas, documents and planning, which may take long, and must hold up no other request."""
         self.loading = self._checker.submit(_load, settings)
         self._in_flight, self._usual_s = 0, 0.0
         self.metrics = Metrics(lambda: self._in_flight, self._scheduler)
@@ -102,9 +103,9 @@ class Service:
             if options.get("logprobs") is not None and model.encoder.tokenizer:
                 with blamed_on("logprobs"):
                     _ = model.vocabulary.trie  # The reply spells its tokens with this.
-            preparing = self._helpers if options.get("documents") else self._reader_of(request.prompts[0])
             for prompt in request.prompts:  # One at a time, so that other requests get their turn.
-                generations += await asyncio.wrap_future(preparing.submit(maker.generations, prompt, *arguments))
+                read = await asyncio.wrap_future(self._reader_of(prompt).submit(maker.read, prompt))
+                generations += await asyncio.wrap_future(self._helpers.submit(maker.generations, read, *arguments))
         return generations
 
     def _reader_of(self, prompt: Any) -> ThreadPoolExecutor:

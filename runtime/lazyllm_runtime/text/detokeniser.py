@@ -14,14 +14,37 @@ from lazyllm_runtime.errors import LazyLLMError
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _PROMPT_ENDING = 32
 _STAND_INS = 2048
+_MOST_WAITING = 16
 
 
 def token_texts(tokenizer: Tokenizer | None, token_ids: Sequence[int]) -> list[str]:
     """A text a token, special ones included. A character that spans tokens goes to the last of them."""
     if tokenizer is None:
         return [f"{token} " for token in token_ids]
-    decoder = DecodeStream(skip_special_tokens=False)
-    return [decoder.step(tokenizer, token) or "" for token in token_ids]
+    decoder, texts, start = DecodeStream(skip_special_tokens=False), list[str](), 0
+    for stop, token in enumerate(token_ids, 1):
+        text = decoder.step(tokenizer, token) or ""
+        # The stream waits for ever on U+FFFD, and decodes all that waits at each step.
+        if (
+            not text
+            and stop - start >= _MOST_WAITING
+            and (text := _without_a_broken_end(tokenizer, token_ids[start : stop + 3], stop - start))
+        ):
+            decoder = DecodeStream(skip_special_tokens=False)
+        texts.append(text)
+        start = stop if text else start
+    if start < len(texts):
+        texts[-1] = tokenizer.decode(list(token_ids[start:]), skip_special_tokens=False)
+    return texts
+
+
+def _without_a_broken_end(tokenizer: Tokenizer, token_ids: Sequence[int], count: int) -> str:
+    """The text of the first `count`, unless a character lies across their end."""
+    head, tail, whole = (
+        tokenizer.decode(list(each), skip_special_tokens=False)
+        for each in (token_ids[:count], token_ids[count:], token_ids)
+    )
+    return str(head) if head + tail == whole or count > 4 * _MOST_WAITING else ""
 
 
 def find_tokens(texts: Sequence[str], wanted: str) -> slice | None:

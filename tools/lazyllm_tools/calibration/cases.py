@@ -12,6 +12,7 @@ import numpy as np
 from lazyllm_runtime.engine.request import Logits
 from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.planning.sources import Source
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.text.detokeniser import find_tokens, token_texts
 from lazyllm_tools.calibration import probes
@@ -41,6 +42,11 @@ class Case:
     kind: str
     shape: str = ""
     prompt: list[int]
+
+    @property
+    def request(self) -> Source | list[int]:
+        return self.prompt
+
     _model: Model
 
     @cached_property
@@ -57,7 +63,7 @@ class Case:
 
     def prefill_work(self, policy: Policy) -> int:
         """In tokens x layers."""
-        return self._model.plan(self.prompt, policy, 0).plan.prefill_work
+        return self._model.plan(self.request, policy, 0).plan.prefill_work
 
 
 class ProbeCase(Case):
@@ -121,12 +127,18 @@ class RecordCase(Case):
 
     def __init__(self, model: Model, record: Record) -> None:
         self.kind, self.shape = record.dataset, record.shape
-        self.prompt = record.read_with_images() if record.read_with_images else record.prompt.tolist()
+        self.prompt, self._request = record.prompt.tolist(), record.request
         self._model, self._record = model, record
         self._dense_text = ""
 
+    @property
+    def request(self) -> Source | list[int]:
+        return self._request
+
     def measure(self, policy: Policy) -> Measure:
-        completion = self._model.complete(self._model.generation(self.prompt, self._record.task.max_new_tokens, policy))
+        completion = self._model.complete(
+            self._model.generation(self.request, self._record.task.max_new_tokens, policy)
+        )
         text, record = completion.text, self._record
         if record.task.first_line_only or record.task.metric == "first_line":
             text = opening_line(text)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +18,14 @@ from lazyllm_runtime.engine.request import Logits
 from lazyllm_runtime.engine.sequence import Sequence as EngineSequence
 from lazyllm_runtime.errors import require_share
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.planning.sources import Source
 from lazyllm_runtime.pruning.policy_names import DENSE, PAPER, resolve_policy
-from lazyllm_runtime.rag.bm25 import match_scores
-from lazyllm_runtime.routing.router import FRAME
+from lazyllm_runtime.text.alignment import aligned
 from lazyllm_tools.evaluation import superposed
 from lazyllm_tools.evaluation.divergence import Predictions
 from lazyllm_tools.evaluation.records import Record
 from lazyllm_tools.evaluation.superposed import LatestCache, Superposed
+from lazyllm_tools.evaluation.top_passages import BM25, RERANK, TopPassages
 
 _EVIDENCE_SHARE = 0.9
 
@@ -49,7 +49,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Run:
     outcome: Outcome
-    given: list[int]
+    given: Source | list[int]
     """The prompt, as the model got it."""
     answer: list[int]
     logits: list[Logits]
@@ -75,12 +75,11 @@ class Contender:
     random_keep: float = 1.0
     """The share of the prompt's tokens that the model is given at all."""
     superposed: Superposed | None = None
-    bm25_passages: int = 0
-    """If not 0, the model is given only this many of the passages."""
+    top_passages: TopPassages | None = None
     takes_query: bool = False
 
     def check(self, record: Record) -> None:
-        if self.superposed or self.bm25_passages or self.random_keep < 1:
+        if self.superposed or self.top_passages or self.random_keep < 1:
             record.require_text(self.name)
         if self.superposed:
             self.superposed.check(record)
@@ -90,14 +89,13 @@ class Contender:
             answer = self.superposed.answer(model, record, max_new_tokens)
             return Run(replace(_outcome(answer, len(record.prompt)), documents=answer.documents), [], [], [])
         started = perf_counter()
-        tokens = self.given_tokens(model, record)
-        given = record.read_with_images() if record.read_with_images else record.prompt[tokens].tolist()
+        given = self.given(model, record)
         choosing_s = perf_counter() - started
         with model.engine.observed_by(steps := _Steps()):
             completion = model.complete(model.generation(given, max_new_tokens, self.policy, query=self._query(record)))
         outcome = _outcome(completion, len(record.prompt), choosing_s)
         if record.evidence is not None:
-            deep = tokens[3 * steps.prefill_depths >= 2 * model.manifest.shape.layers]
+            deep = self.places(record, given)[3 * steps.prefill_depths >= 2 * model.manifest.shape.layers]
             outcome = replace(outcome, evidence_kept=keeps_evidence(record.evidence, deep))
         return Run(outcome, given, completion.token_ids, steps.logits)
 
@@ -110,8 +108,16 @@ class Contender:
             return dense.divergence(run.logits[:count])
         return dense.divergence(model.logits_along(run.given, dense.answer, self.policy, self._query(record)))
 
-    def given_tokens(self, model: Model, record: Record) -> Indices:
-        return self._best_passages(model, record) if self.bm25_passages else self._random_tokens(record.prompt)
+    def given(self, model: Model, record: Record) -> Source | list[int]:
+        if self.top_passages:
+            return self.top_passages.token_ids(model, record)
+        return record.prompt[self._random_tokens(record.prompt)].tolist() if self.random_keep < 1 else record.request
+
+    def places(self, record: Record, given: Source | list[int]) -> Indices:
+        """Of the given tokens, in the record's prompt."""
+        if self.top_passages:
+            return aligned(record.prompt, np.array(given))
+        return self._random_tokens(record.prompt)
 
     def _query(self, record: Record) -> str | None:
         return record.query if self.takes_query and record.query else None
@@ -120,15 +126,6 @@ class Contender:
         # Seeded by the prompt, so that a resumed run drops the same tokens. The first and the last stay.
         inner = np.random.default_rng(zlib.crc32(prompt.tobytes())).permutation(np.arange(1, len(prompt) - 1))
         return np.delete(np.arange(len(prompt)), inner[: len(prompt) - math.ceil(self.random_keep * len(prompt))])
-
-    def _best_passages(self, model: Model, record: Record) -> Indices:
-        """With all that is not a passage. Unlike a policy, it is told the record's question."""
-        reading = model.router.read(record.prompt.tolist(), record.query or record.question or None)
-        texts = [passage.text for passage in reading.layout.passages]
-        scores = np.array(match_scores(reading.layout.question or reading.layout.open_line, texts) if texts else [])
-        return np.flatnonzero(
-            np.isin(reading.owners, [FRAME, *np.argsort(-scores, kind="stable")[: self.bm25_passages]])
-        )
 
 
 def keeps_evidence(evidence: Indices, kept: Indices) -> bool:
@@ -167,10 +164,8 @@ def _contender(name: str, manifest: Manifest, cache: LatestCache) -> Contender:
     is_the_users = name in manifest.policies or os.path.isfile(name)  # noqa: PTH113
     if kind == superposed.NAME and not is_the_users:
         return Contender(name, Policy(), superposed=Superposed.named(name, cache))
-    if kind == "bm25" and not is_the_users:
-        if not re.fullmatch(r"[1-9][0-9]{0,5}", share):
-            raise LazyLLMError(f"{name} needs the number of passages to keep after the colon, as in bm25:3")
-        return Contender(name, Policy(), bm25_passages=int(share))
+    if kind in (BM25, RERANK) and not is_the_users:
+        return Contender(name, Policy(), top_passages=TopPassages.named(name, manifest))
     if kind not in ("random", "static"):
         return Contender(name, resolve_policy(name, manifest))
     try:

@@ -16,7 +16,8 @@ from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
 from lazyllm_runtime.files import read_json_lines
-from lazyllm_runtime.routing.router import check_query
+from lazyllm_runtime.planning.questions import check_query
+from lazyllm_runtime.planning.sources import Source, SourceReader
 from lazyllm_runtime.text.content_parts import user_message
 from lazyllm_runtime.text.detokeniser import find_tokens, token_texts
 from lazyllm_runtime.text.prompts import PromptEncoder
@@ -45,6 +46,13 @@ class Record:
     read_with_images: Callable[[], list[int]] | None = None
     """If it has any. Their tiles take megabytes, so they are made again when they are needed."""
     image_checksum: int = 0
+    source: Source | None = None
+    """The prompt as it was written, with its messages. None if it has images."""
+    evidence_texts: Sequence[str] = ()
+
+    @property
+    def request(self) -> Source | list[int]:
+        return self.source or (self.read_with_images() if self.read_with_images else self.prompt.tolist())
 
     def require_text(self, reader: str) -> None:
         if self.read_with_images:
@@ -68,7 +76,7 @@ def read_data(
 ) -> Data:
     """Every line is checked, so that a bad one stops the run before it starts. `limit` counts each set's records."""
     encoder, context, data = PromptEncoder(bundle), bundle.manifest.shape.max_context, Data()
-    seen: Counter[str] = Counter()
+    reader, seen = SourceReader(encoder), Counter[str]()
     for path in paths:
         tasks, before = load_tasks(path, tasks_file), seen.total()
         for where, fields in read_json_lines(path):
@@ -83,7 +91,8 @@ def read_data(
                 if limit is not None and seen[dataset] > limit:
                     continue
                 encode = partial(encoder.encode, prompt, task.reply_prefix)
-                token_ids, tiles = np.array(encoded := encode()), tiles_in(encoded)
+                source = reader.read(prompt, task.reply_prefix)
+                token_ids, tiles = np.array(source.token_ids), tiles_in(source.token_ids)
                 if len(token_ids) + task.max_new_tokens > context:
                     raise PromptTooLongError
                 given = [_text(fields, name) if "context" in fields else "" for name in ("context", "input")]
@@ -104,6 +113,8 @@ def read_data(
                         evidence,
                         encode if tiles else None,
                         zlib.crc32(b"".join(tile.pixels.tobytes() for tile in tiles)),
+                        None if tiles else source,
+                        [each.strip() for each in _texts(fields, "evidence") if each.strip()],
                     )
                 )
             except PromptTooLongError:

@@ -1,22 +1,24 @@
-"""Split a prompt's text into chat turns. It works on the text, so token ids and strings are read as messages are."""
+"""Find the turns of a chat that was rendered before it reached us, as a string or as token ids."""
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from uuid import uuid4
 
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.routing.spans import Span
+from lazyllm_runtime.planning.spans import Span
 from lazyllm_runtime.text.chat import Messages
 
-SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
+SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 
-
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    content: Span
+_ORDERS = (
+    (SYSTEM, USER, ASSISTANT, USER),
+    (USER, ASSISTANT, USER),
+    (USER, SYSTEM, USER),
+    (USER, USER),
+    (USER, ASSISTANT, TOOL, ASSISTANT, USER),
+    (USER, ASSISTANT, TOOL, TOOL),
+)
 
 
 class TurnSplitter:
@@ -26,22 +28,27 @@ class TurnSplitter:
         self._roles: dict[str, str] = {}
         """By the text that opens a turn, without white space, which tokenizers move about."""
         self._first_roles: dict[str, str] = {}
-        for roles in (SYSTEM, USER, ASSISTANT, USER), (USER, ASSISTANT, USER), (USER, SYSTEM, USER), (USER, USER):
+        for roles in _ORDERS:
             with suppress(LazyLLMError):  # Many templates refuse some orders, and a model may have none.
                 self._learn(render, roles)
         self._opening = _any_of(self._first_roles)
         self._between = _any_of(self._roles)
 
-    def split(self, whole: Span) -> list[Turn]:
-        """Plain text is one turn of the user's."""
-        marks = list(self._between.finditer(whole.text))
+    def split(self, whole: Span) -> list[tuple[str, Span]]:
+        """Each role with its text. Plain text is one turn of the user's."""
+        text = whole.whole
+        marks = list(self._between.finditer(text))
         if not marks:
-            return [Turn(USER, whole)]
-        opening = self._opening.search(whole.text, 0, marks[0].start())
+            return [(USER, whole)]
+        opening = self._opening.search(text, 0, marks[0].start())
         roles = [self._first_roles[_squeezed(opening[0])] if opening else SYSTEM]
         roles += [self._roles[_squeezed(mark[0])] for mark in marks]
-        edges = [opening.end() if opening else 0, *(edge for mark in marks for edge in mark.span()), len(whole)]
-        return list(map(Turn, roles, map(whole.between, edges[::2], edges[1::2])))
+        edges = [opening.end() if opening else 0, *(edge for mark in marks for edge in mark.span()), len(text)]
+        contents = map(whole.between, edges[::2], edges[1::2])
+        return [
+            (TOOL if text.startswith("<tool_response>", content.start) else role, content)
+            for role, content in zip(roles, contents, strict=True)
+        ]
 
     def _learn(self, render: Callable[[Messages], str], roles: tuple[str, ...]) -> None:
         mark = uuid4().hex

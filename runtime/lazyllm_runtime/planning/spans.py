@@ -1,13 +1,14 @@
 """Pieces of a prompt's text that know where they lie."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-_BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
+_BLANK_LINE = re.compile(r"\n[^\S\n]*+\n")
+_FULL_LINE_END = re.compile(r"(?:(?<=[.?!\u3002])|(?<=[.?!][\"')\u201d]))[^\S\n]{0,4}\n")
 _LINE_END = re.compile(r"\n")
 _SENTENCE_END = re.compile(r"\n|(?<=[.?!])\s|(?<=[.?!][\"')\u201d])\s|(?<=[\u3002\uff1f\uff01])")
 _SPACE = re.compile(r"\s")
-_PUNCTUATION = re.compile(r"(?<=[,;])")
 
 
 @dataclass(frozen=True, order=True)
@@ -22,6 +23,13 @@ class Span:
     @property
     def text(self) -> str:
         return self.whole[self.start : self.stop]
+
+    @classmethod
+    def of(cls, text: str) -> "Span":
+        return cls(0, len(text), text).between(0, len(text))
+
+    def through(self, last: "Span") -> "Span":
+        return Span(self.start, last.stop, self.whole)
 
     def between(self, start: int, stop: int) -> "Span":
         """Without the white space at its ends."""
@@ -41,19 +49,21 @@ class Span:
     def sentences(self) -> list["Span"]:
         return self._split(_SENTENCE_END)
 
+    def around(self, inner: Iterable["Span"]) -> list["Span"]:
+        """What is left without `inner`, which are in order: one more piece than they are, some of them empty."""
+        edges = [self.start, *(edge for span in inner for edge in (span.start, span.stop)), self.stop]
+        return list(map(self.between, edges[::2], edges[1::2]))
+
     def pieces(self, longest: int) -> list["Span"]:
         """Split at the widest breaks that bring each piece within `longest` characters, if any do."""
         pieces = [self]
-        for separator in _LINE_END, _SENTENCE_END, _PUNCTUATION, _SPACE:
-            finer = separator is not _LINE_END
-            pieces = [part for piece in pieces for part in piece._within(longest, separator, regroup=finer)]
+        for separator, shortest in (_FULL_LINE_END, longest // 8), (_SENTENCE_END, longest // 3), (_SPACE, longest):
+            pieces = [
+                part
+                for piece in pieces
+                for part in (_grouped(piece._split(separator), shortest, longest) if len(piece) > longest else [piece])
+            ]
         return pieces
-
-    def _within(self, longest: int, separator: re.Pattern[str], regroup: bool) -> list["Span"]:
-        if len(self) <= longest:
-            return [self]
-        parts = self._split(separator)
-        return _grouped(parts, longest // 2, longest) if regroup else parts
 
     def _split(self, separator: re.Pattern[str]) -> list["Span"]:
         breaks = (edge for found in separator.finditer(self.whole, self.start, self.stop) for edge in found.span())
@@ -66,7 +76,7 @@ def _grouped(spans: list[Span], shortest: int, longest: int) -> list[Span]:
     groups: list[Span] = []
     for span in spans:
         if groups and len(last := groups[-1]) < shortest and span.stop - last.start <= longest:
-            groups[-1] = Span(last.start, span.stop, span.whole)
+            groups[-1] = last.through(span)
         else:
             groups.append(span)
     return groups

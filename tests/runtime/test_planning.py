@@ -5,33 +5,16 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyllm_runtime import Cut, Policy
-from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.pruning.plan import make_plan
 from lazyllm_runtime.pruning.policy import Routing
-from lazyllm_runtime.routing.router import Router
-from lazyllm_runtime.text.prompts import PromptEncoder
 from tests.passages import ANSWER, PASSAGES, QUESTION, chat, numbered
+from tests.planners import POLICY, Planning
 
-POLICY = Policy([Cut(3, 0.3)], routing=Routing())
 NOTES = numbered(PASSAGES)
 RULES = "Keep it short. Never guess, and do not offer more help. If the notes are silent, say that you cannot tell."
-TEMPLATES = {
-    "chatml": (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-        "<|im_start|>assistant\n"
-    ),
-    "llama2": (
-        "{% for m in messages %}{% if m.role == 'system' %}<s>[INST] <<SYS>>\n{{ m.content }}\n<</SYS>>\n\n"
-        "{% elif m.role == 'user' %}{% if loop.first or loop.previtem.role != 'system' %}<s>[INST] {% endif %}"
-        "{{ m.content }} [/INST]{% else %} {{ m.content }} </s>{% endif %}{% endfor %}"
-    ),
-}
 ASKING = {
     "last": chat(f"{NOTES}\n\n{QUESTION}"),
     "first": chat(f"{QUESTION}\n\n{NOTES}"),
@@ -41,6 +24,15 @@ ASKING = {
     "on one line with rules": chat(f"{NOTES}\n\n{QUESTION} {RULES}"),
     "after system passages": chat(QUESTION, system=f"{RULES}\n\n{NOTES}"),
     "first of two turns": chat(QUESTION, "Send me the notes.", f"Here you go.\n\n{NOTES}"),
+    "as LangChain asks": chat(
+        "You are an assistant for question-answering tasks. Use the following pieces of retrieved context to answer. "
+        f"\nQuestion: {QUESTION} \nContext: " + "\n\n".join(PASSAGES) + " \nAnswer:"
+    ),
+    "as LlamaIndex asks": chat(
+        "Context information is below.\n---------\n"
+        + "\n\n".join(f"page_label: {n}\nfile_path: a.pdf\n\n{each}" for n, each in enumerate(PASSAGES))
+        + f"\n---------\nGiven the context information, answer the query.\nQuery: {QUESTION}\nAnswer: "
+    ),
     "after the assistant's passages": chat("Fetch the notes.", NOTES, QUESTION),
     "after a turn for each passage": chat(*(part for each in PASSAGES for part in (each, "Noted.")), QUESTION),
     "in the system message": chat(NOTES, system=f"The user wants to know this. {QUESTION}"),
@@ -57,6 +49,21 @@ ASKING = {
 EXAMPLES = "\n\n".join(f"Text: {each[:120]}\nTopic: {'abc'[index % 3]}" for index, each in enumerate(PASSAGES * 2))
 LONG_EXAMPLES = "\n\n".join(f"{each}\nVerdict: {'ab'[index % 2]}" for index, each in enumerate(PASSAGES))
 ORDERS = [f"Order {7100 + 13 * index} went to depot {index % 5} in crate k{index * 7919}." for index in range(40)]
+NAMES = [
+    f"{start}{end}"
+    for start in ("Da", "Mo", "Ki", "Lu", "Sa", "Te", "Vo", "Ne")
+    for end in ("ri", "la", "nu", "ko", "mi")
+]
+STAFF = "| name | team | salary |\n| --- | --- | --- |\n" + "\n".join(
+    f"| {name} | team {'abc'[index % 3]} | {41000 + 137 * index} |" for index, name in enumerate(NAMES[::-1])
+)
+COMPARING = [
+    "Who earns more than Kiri?",
+    "Is there a salary above Kiri's?",
+    "Who outearns Kiri?",
+    "Which people are in the same team as Kiri?",
+    "Welche Personen verdienen mehr als Kiri?",
+]
 NOT_ASKING = {
     "examples": f"{EXAMPLES}\n\nText: {QUESTION}\nTopic:",
     "examples in the system message": chat(QUESTION, system=EXAMPLES),
@@ -69,9 +76,14 @@ NOT_ASKING = {
     "a story to continue": NOTES,
     "a question in other words": chat(f"{NOTES}\n\nHow far down does the monks' water shaft go?"),
     "a follow-up": chat("Who built the mill?", "Ida Crane.", "Is it older than the abbey well?", system=NOTES),
+    "the cheapest": chat(f"{NOTES}\n\nWhich is the cheapest?"),
+    "the deepest": chat(f"{NOTES}\n\nWhich abbey or mill has the deepest well?"),
+    "a task in the system message": chat(f"{NOTES}\n\n{QUESTION}", system="Translate all that I send into Welsh."),
+    "many questions": chat(NOTES + "\n\n" + "\n".join(f"Who owns {each[:12]}?" for each in PASSAGES)),
     "rules alone": chat(QUESTION, system="\n\n".join(f"{each} Staff must mention this." for each in PASSAGES)),
     "a total of records": chat("\n".join(ORDERS) + "\n\nHow many orders went to each depot?"),
     "records to compare": chat("\n".join(ORDERS) + "\n\nWhich orders came later than order 7230?"),
+    **{question: chat(f"{STAFF}\n\n{question}") for question in COMPARING},
     "a missing record": chat("\n".join(ORDERS) + "\n\nWhere did order 9999 go?"),
     "a range of records": chat("\n".join(ORDERS) + "\n\nWhere did orders 7230 to 7360 go?"),
     "the cause of a record": chat("\n".join(ORDERS) + "\n\nWhy was order 7230 late?"),
@@ -84,17 +96,21 @@ NOT_ASKING = {
 }
 
 
-@pytest.fixture(scope="module", params=[None, *TEMPLATES])
+@pytest.fixture(
+    scope="module", params=[(None, "messages"), ("chatml", "token ids"), ("llama2", "text")], ids=lambda each: each[1]
+)
 def route(request, bundle):
-    encoder = PromptEncoder(Bundle(bundle))
-    encoder._chat_template = TEMPLATES.get(request.param, encoder._chat_template)
-    router = Router(encoder)
+    template, form = request.param
+    planning = Planning(bundle, template)
 
     def route(prompt, policy=POLICY, query=None):
         """(the plan, the text that is left if passages were dropped)"""
-        token_ids = encoder.tokenizer.encode(prompt if isinstance(prompt, str) else encoder.render(prompt)).ids
-        plan = router.route(make_plan(policy, 6, len(token_ids), 0), token_ids, query)
-        return plan, plan.kept is not None and encoder.tokenizer.decode(np.array(token_ids)[plan.kept].tolist())
+        if form == "token ids":
+            prompt = planning.encoder.encode(prompt)
+        elif form == "text" and not isinstance(prompt, str):
+            prompt = planning.encoder.render(prompt)
+        found = planning(prompt, policy, query)
+        return found.prompt.plan, found.route == "passages" and found.text
 
     return route
 
@@ -190,7 +206,21 @@ def test_a_look_up_keeps_its_record_and_those_that_it_refers_to(route, asked):
 @settings(max_examples=60)
 @given(st.randoms(use_true_random=True), st.text(max_size=6))
 def test_any_text_gets_a_sound_plan(route, generator: random.Random, noise):
-    parts = [*PASSAGES, *ORDERS[:4], QUESTION, RULES, noise, "Q:", "?", "x" * 1500, "[user] ", "<|im_end|>"]
+    parts = [
+        *PASSAGES,
+        *ORDERS[:4],
+        QUESTION,
+        RULES,
+        noise,
+        "Q:",
+        "?",
+        "x" * 1500,
+        "[user] ",
+        "<a>",
+        "</a>",
+        '["',
+        "```",
+    ]
     turns = [
         "".join(
             generator.choice(parts) + generator.choice(["", " ", "\n", "\n\n"])
@@ -200,5 +230,58 @@ def test_any_text_gets_a_sound_plan(route, generator: random.Random, noise):
     ]
     plan, kept = route(chat(*turns[:-1], turns[-1] + " ") if generator.random() < 0.7 else "".join(turns))
     if kept:
-        assert plan.kept[[0, -1]].all()
-        assert plan.prompt_tokens == plan.kept.sum() < len(plan.kept)
+        assert kept.count("Q:") >= sum(each.strip().endswith("\nQ:") for each in turns[-1:])
+        assert plan.prompt_tokens < len("".join(turns).encode()) + 100
+
+
+@pytest.mark.parametrize(
+    ("plain", "worded"),
+    [
+        (chat("\n".join(ORDERS) + "\n\nWhere did order 7230 go?"), ("did order", "did request")),
+        (chat("\n".join(ORDERS) + "\n\nWhere did order 7230 go?"), ("did order", "did manifest")),
+        (ASKING["last"], ("a comedy.", "a comedy. The interval does not count. In total, all of these rank high.")),
+        (chat(f"{NOTES}\n\n{QUESTION}", system="Be kind."), ("kind.", "kind, and keep the word count low overall.")),
+        (chat(f"{NOTES}\n\n{QUESTION}", system="Be kind."), ("kind.", "kind. Summarise your answer in a line.")),
+    ],
+    ids=range(5),
+)
+def test_a_word_that_only_looks_like_a_cue_leaves_the_route_alone(route, plain, worded):
+    changed = [{**each, "content": each["content"].replace(*worded)} for each in plain]
+    assert changed != plain
+    assert route(plain)[0].route == route(changed)[0].route == "passages"
+
+
+def test_a_row_is_looked_up_with_its_header(route):
+    kept = route(chat(f"{STAFF}\n\nWhat is Kiri's salary?"))[1]
+    assert "| name | team | salary |\n| --- | --- | --- |\n" in kept
+    assert [name for name in NAMES if name in kept] == ["Momi", "Kiri", "Kila"]
+    assert " |\n\nWhat is" in kept
+
+
+HELP_PAGES = [f"You can visit {each} You must book ahead, and keep your ticket." for each in PASSAGES]
+AIRLINE_RULES = [f"The agent must ask the user before booking {each}" for each in PASSAGES[:4]] + PASSAGES[4:]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["Use this context to answer.\n\n", "You help our customers.\n\nContext: ", "Nutze folgende Dokumente:\n"],
+)
+def test_help_pages_in_the_system_message_may_go_but_rules_after_them_stay(route, opening):
+    kept = route(chat(QUESTION, system=opening + "\n\n".join([*HELP_PAGES, RULES * 2])))[1]
+    assert all(each in kept for each in (opening.strip(), ANSWER, RULES * 2))
+    assert sum(each in kept for each in HELP_PAGES) < 4
+
+
+@pytest.mark.parametrize("opening", ["# Policy", "Use only the information in these rules."])
+def test_a_system_message_of_rules_stays_whole_with_its_background(route, opening):
+    assert route(chat(QUESTION, system="\n\n".join([opening, *AIRLINE_RULES])))[0].route == "cuts"
+
+
+@pytest.mark.parametrize(("end", "count"), [("first", 200), ("first", 900), ("last", 500)])
+def test_the_tokens_that_a_policy_protects_stay(bundle, end, count):
+    planning, step = Planning(bundle), 1 if end == "first" else -1
+    sent = planning.encoder.encode(ASKING["last"])
+    free, found = planning(ASKING["last"]), planning(ASKING["last"], replace(POLICY, **{f"protect_{end}": count}))
+    assert free.prompt.token_ids.tolist()[::step][:count] != sent[::step][:count]
+    assert found.prompt.token_ids.tolist()[::step][:count] == sent[::step][:count]
+    assert sum(found.kept) - sum(free.kept) <= count // 250 + 1

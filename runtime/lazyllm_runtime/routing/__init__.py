@@ -1,1 +1,0 @@
-"""Choose for each request how hard to prune, from its text alone. See docs/routing.md."""
