@@ -26,7 +26,7 @@ def peak_and_score(bundle: Path, data: Path, limit: int, threads: int | None) ->
         read_data(Bundle(bundle), [data], None, limit, True).records,
     )
     two_passages = Contender("bm25:2", llm._model.policy("dense"), top_passages=TopPassages(BM25, 2))
-    prompts = [np.array(two_passages.given(llm._model, each)) for each in records]
+    prompts = [two_passages.given(llm._model, each) for each in records]
     outs = llm.generate_batch(prompts, records[0].task.max_new_tokens, "dense")
     return peak, fmean(record.score(out.text) for record, out in zip(records, outs, strict=True))
 

@@ -25,7 +25,7 @@ from lazyllm_export.support import context_length
 from lazyllm_export.threads import torch_threads
 from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
-from lazyllm_export.vision.encoder import Encoder
+from lazyllm_export.vision_encoder import Encoder
 from lazyllm_export.weights import Weight, copy_weights
 from lazyllm_runtime.backends.onnxruntime.nodes import queries_graph
 from lazyllm_runtime.backends.torch.encoder import WHOLE_CONFIG

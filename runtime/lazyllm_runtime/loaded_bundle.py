@@ -1,23 +1,20 @@
 """The parts of a loaded bundle that requests are made from."""
 
 import logging
-import os
-from typing import Self
 
 from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_runtime.backends.base import Backend
-from lazyllm_runtime.backends.choice import choose_backend, open_backend
+from lazyllm_runtime.backends.choice import choose_backend
 from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.additions import REGISTERS, STREAMS, addition_role, read_addition
-from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.cache.kv_pool import MEGABYTE, KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.engine.engine import Engine
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.engine.settings import EngineSettings
-from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors
+from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.planning.planner import Planner
 from lazyllm_runtime.planning.questions import check_query
 from lazyllm_runtime.planning.reranker import Reranker
@@ -68,15 +65,6 @@ class LoadedBundle:
         scorer = MeaningScorer(self.reranker, remembers=bool(prefix_cache)) if self.reranker else WordScorer()
         self.planner = Planner(scorer, self.encoder.tokenizer, self.manifest.shape, self.registers)
         self._told: set[str] = set()
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], settings: EngineSettings) -> Self:
-        return cls.open(Bundle(find_bundle(path)), settings)
-
-    @classmethod
-    def open(cls, bundle: Bundle, settings: EngineSettings) -> Self:
-        with explaining_memory_errors(bundle.manifest.shape.max_context):
-            return cls(bundle, open_backend(bundle, settings.backend, settings.device, settings.threads), settings)
 
     def policy(self, policy: PolicyLike | None) -> Policy:
         if policy is not None:

@@ -1,11 +1,17 @@
 """A loaded bundle. `LLM`, the server and the tools all make their requests here."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Unpack
+from typing import Self, Unpack
 
+from lazyllm_runtime.backends.choice import open_backend
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.engine.generation import Generation
 from lazyllm_runtime.engine.request import Logits, Scripted, require_finite
+from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.errors import explaining_memory_errors
 from lazyllm_runtime.loaded_bundle import LoadedBundle
 from lazyllm_runtime.options import RequestOptions
 from lazyllm_runtime.planning.sources import Source
@@ -18,6 +24,15 @@ from lazyllm_runtime.text.prompts import Prompt
 
 
 class Model(LoadedBundle):
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], settings: EngineSettings) -> Self:
+        return cls.open(Bundle(find_bundle(path)), settings)
+
+    @classmethod
+    def open(cls, bundle: Bundle, settings: EngineSettings) -> Self:
+        with explaining_memory_errors(bundle.manifest.shape.max_context):
+            return cls(bundle, open_backend(bundle, settings.backend, settings.device, settings.threads), settings)
+
     def generation(
         self,
         prompt: Prompt | Source,

@@ -22,6 +22,10 @@ def planning(request, bundle):
     return Planning(bundle, request.param)
 
 
+def _dropped(found):
+    return {(each.message, each.span) for each in found.passages if not each.kept}
+
+
 def _without_passages(text):
     """All that is left of a prompt once the lists of hits are emptied."""
     return re.sub(r'(hits\\?": \[).*?\]', r"\1]", text)
@@ -31,10 +35,11 @@ def _without_passages(text):
 def test_only_passages_go_and_a_short_result_stays(planning, content):
     messages = [*SEARCHED[:2], result(1, content), call(2, "status", order=7), result(2, STOPPED)]
     sent = planning.encoder.encode(messages, chat={"tools": TOOLS})
-    for found in planning(messages, tools=TOOLS), planning(sent):
-        assert found.route == "passages"
+    is_quoted = "[TOOLS]" in planning(sent).text  # Once rendered, such a result is one JSON string.
+    for found, is_split in (planning(messages, tools=TOOLS), True), (planning(sent), not is_quoted):
+        assert (found.route == "passages") == is_split
         assert all(each in found.text for each in (ANSWER, STOPPED, "Marlow Abbey well", '"order": 7', PASSAGES[0]))
-        assert PASSAGES[1] not in found.text
+        assert (PASSAGES[1] not in found.text) == is_split
 
 
 def test_a_later_question_brings_back_only_what_it_needs(planning):
@@ -66,7 +71,7 @@ def test_no_route_drops_any_of_a_message_that_is_not_to_be_pruned(planning, poli
     droppable = found.prompt.token_ids[found.prompt.plan.candidates] if found.prompt.plan.cut_layers else []
     outside = found.text.replace(planning.encoder.tokenizer.decode(list(droppable), skip_special_tokens=False), "", 1)
     content = messages[marked]["content"]
-    assert content in outside or json.dumps(content) in outside
+    assert content in outside or json.dumps(content)[1:-1] in outside
     assert found.prompt.plan.prefill_work < 6 * len(found.prompt.sent_ids)
 
 
@@ -75,11 +80,11 @@ def test_no_route_drops_any_of_a_message_that_is_not_to_be_pruned(planning, poli
 def test_an_agents_prompt_stays_whole_and_its_past_stays_put(planning, generator):
     policy = replace(POLICY, min_prompt_tokens=generator.choice([0, 5000]))
     system = generator.choice([None, "You book visits. Never guess."])
-    messages, before = chat(QUESTION, system=system), []
+    messages, before = chat(QUESTION, system=system), set()
     for number in range(1, 5):
         if number > 1 and generator.random() < 0.3:
             messages += [{"role": "assistant", "content": "Done."}, *chat(f"And {generator.choice(PASSAGES)[:12]}?")]
-            before = planning(messages, policy, tools=TOOLS).kept
+            before = _dropped(planning(messages, policy, tools=TOOLS))
         hits = [{"body": each} for each in generator.sample(PASSAGES, generator.choice([1, 5, 12]))]
         content = generator.choice([json.dumps({"hits": hits}), STOPPED])
         messages = [*messages, call(number, query=generator.choice(PASSAGES)[:12]), result(number, content)]
@@ -88,9 +93,5 @@ def test_an_agents_prompt_stays_whole_and_its_past_stays_put(planning, generator
         assert _without_passages(found.text) == _without_passages(whole)
         for listed in re.findall(r'hits\\?": (\[.*?\])', found.text):
             assert json.loads(listed.replace('\\"', '"'))
-        assert found.kept[: len(before)] == before
-        before = found.kept or [True] * sum(
-            len(re.findall("body", each["content"] or ""))
-            for each in messages
-            if (each["content"] or "").count("body") > 1
-        )
+        assert {each for each in _dropped(found) if each[0] < len(messages) - 2} == before
+        before = _dropped(found)

@@ -47,7 +47,7 @@ def test_no_passage_is_needed_if_the_system_message_has_the_answer(planning):
 
 @pytest.mark.parametrize(
     ("question", "reason"),
-    [("Where do pilgrims sleep?", "weakly"), ("ᏙᏙᏙ ᎠᎹ ᎭᏢ?", "script"), (f"{REWORDED} Who feeds pilgrims?", "weakly")],
+    [("Where do pilgrims sleep?", "weakly"), ("ውሃው የት ነው?", "script"), (f"{REWORDED} Who feeds pilgrims?", "weakly")],
 )
 def test_in_doubt_everything_stays(planning, question, reason):
     found = planning(chat(f"{NOTES}\n\n{question}"))
@@ -55,7 +55,7 @@ def test_in_doubt_everything_stays(planning, question, reason):
 
 
 def test_a_passage_in_an_unknown_script_or_with_a_named_identifier_stays(planning):
-    passages = [*PASSAGES[:8], "ᏙᎠᎹ " * 70, f"{PASSAGES[8]} Its plot is zx90417.", *PASSAGES[9:]]
+    passages = [*PASSAGES[:8], "ውሃው " * 70, f"{PASSAGES[8]} Its plot is zx90417.", *PASSAGES[9:]]
     found = planning(chat(f"{numbered(passages)}\n\n{REWORDED} My plot is zx90417."))
     assert [index for index, stays in enumerate(found.kept) if stays] == [3, 8, 9]
 

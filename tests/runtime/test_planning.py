@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lazyllm_runtime import Policy
 from lazyllm_runtime.pruning.policy import Routing
 from tests.passages import ANSWER, PASSAGES, QUESTION, chat, numbered
 from tests.planners import POLICY, Planning
@@ -203,9 +204,14 @@ def test_a_look_up_keeps_its_record_and_those_that_it_refers_to(route, asked):
     assert moved in kept
 
 
-@settings(max_examples=60)
+@pytest.fixture(scope="module")
+def planning(bundle):
+    return Planning(bundle)
+
+
+@settings(max_examples=120)
 @given(st.randoms(use_true_random=True), st.text(max_size=6))
-def test_any_text_gets_a_sound_plan(route, generator: random.Random, noise):
+def test_any_text_loses_only_the_passages_that_are_said_to_go(planning, generator: random.Random, noise):
     parts = [
         *PASSAGES,
         *ORDERS[:4],
@@ -228,10 +234,19 @@ def test_any_text_gets_a_sound_plan(route, generator: random.Random, noise):
         )
         for _ in range(generator.choice([1, 3]))
     ]
-    plan, kept = route(chat(*turns[:-1], turns[-1] + " ") if generator.random() < 0.7 else "".join(turns))
-    if kept:
-        assert kept.count("Q:") >= sum(each.strip().endswith("\nQ:") for each in turns[-1:])
-        assert plan.prompt_tokens < len("".join(turns).encode()) + 100
+    prompt = chat(*turns[:-1], turns[-1] + "?") if generator.random() < 0.7 else "".join(turns) + "?"
+    form = generator.choice([prompt, planning.encoder.encode(prompt)])
+    found, expected = planning(form), planning(form, Policy()).text
+    for passage in (each for each in reversed(found.passages) if not each.kept):
+        if form is not prompt:
+            expected = expected[: passage.span[0]] + expected[passage.span[1] :]
+        elif passage.message is None:
+            form = prompt = prompt[: passage.span[0]] + prompt[passage.span[1] :]
+        else:
+            text = prompt[passage.message]["content"]
+            prompt[passage.message]["content"] = text[: passage.span[0]] + text[passage.span[1] :]
+    expected = planning(prompt, Policy()).text if form is prompt else expected
+    assert found.text.replace(",", "").split() == expected.replace(",", "").split()
 
 
 @pytest.mark.parametrize(
@@ -278,8 +293,8 @@ def test_a_system_message_of_rules_stays_whole_with_its_background(route, openin
 
 
 @pytest.mark.parametrize(("end", "count"), [("first", 200), ("first", 900), ("last", 500)])
-def test_the_tokens_that_a_policy_protects_stay(bundle, end, count):
-    planning, step = Planning(bundle), 1 if end == "first" else -1
+def test_the_tokens_that_a_policy_protects_stay(planning, end, count):
+    step = 1 if end == "first" else -1
     sent = planning.encoder.encode(ASKING["last"])
     free, found = planning(ASKING["last"]), planning(ASKING["last"], replace(POLICY, **{f"protect_{end}": count}))
     assert free.prompt.token_ids.tolist()[::step][:count] != sent[::step][:count]

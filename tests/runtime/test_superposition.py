@@ -65,7 +65,8 @@ def test_with_no_matching_word_the_model_decides(llm):
 
 
 def test_words_match_in_any_case_ending_or_script():
-    assert match_scores("who INVENTED it", ["the inventor", "a bridge"]) > [0, 0]
+    right, wrong = match_scores("who INVENTED it", ["the inventor", "a bridge"])
+    assert right > wrong == 0
     assert match_scores("东京在哪里", ["巴黎很美", "东京是首都"])[0] == 0 < match_scores("东京", ["东京是首都"])[0]
 
 
@@ -179,3 +180,11 @@ def test_writing_replaces_only_a_cache_and_only_whole(llm, cache, tmp_path):
 def test_bad_input_is_named(llm, options, message):
     with pytest.raises(LazyLLMError, match=message):
         ask(llm, **options)
+
+
+@pytest.mark.parametrize(
+    "ids", [("2024001", "2024077"), ("INV20240001", "INV20240077"), ("stock_item_a", "stock_item_b")]
+)
+def test_documents_that_differ_only_in_an_id_are_told_apart(llm, ids):
+    documents = [f"Order {each} has left." for each in ids]
+    assert [llm.answer(f"Where is {each}?", documents, 1, 1, preamble="Read.").documents for each in ids] == [[0], [1]]

@@ -42,7 +42,7 @@ def planned(sent, given=None, policy=ONLY_CUTS, salt=0):
     plan = make_plan(policy_from_json(policy), LAYERS, len(given or sent), 0)
     if given is None:
         return PlannedPrompt(np.array(sent), plan, salt=salt)
-    return PlannedPrompt(np.array(sent), replace(plan, route="passages"), given_ids=np.array(given), dropped=("one",))
+    return PlannedPrompt(np.array(sent), replace(plan, route="passages"), given_ids=np.array(given), passages=("one",))
 
 
 def replay(llm, monkeypatch, prompts, idle):
@@ -138,7 +138,7 @@ def test_a_chat_that_drops_passages_computes_less_than_under_dense(warm, monkeyp
     sent, given = turns(200, 150, 150, 150, 150, 10), turns(200, 50, 50, 50, 50, 10)
     ran, work = replay(warm, monkeypatch, [planned(sent[0]), *map(planned, sent[1:], given[1:])], idle)
     assert routes(ran) == ["cuts"] + ["passages"] * 5
-    assert [(each.plan.cut_layers, each.dropped) for each in ran[2:]] == [([], ("one",))] * 4
+    assert [(each.plan.cut_layers, each.passages) for each in ran[2:]] == [([], ("one",))] * 4
     assert sum(work) < LAYERS * len(sent[-1])
     assert work[3:] == (50 * LAYERS, 50 * LAYERS, 10 * LAYERS)
 
@@ -146,4 +146,4 @@ def test_a_chat_that_drops_passages_computes_less_than_under_dense(warm, monkeyp
 def test_a_plan_that_goes_back_to_all_that_was_sent_has_dropped_nothing(warm, monkeypatch):
     first, second = turns(200, 20)
     (_, ran), _ = replay(warm, monkeypatch, [planned(first, policy=DENSE), planned(second, second[100:])], True)
-    assert (ran.plan.route, ran.token_ids.tolist(), ran.given_ids, ran.dropped) == ("cached", second, None, ())
+    assert (ran.plan.route, ran.token_ids.tolist(), ran.given_ids, ran.passages) == ("cached", second, None, ())

@@ -1,18 +1,21 @@
 import json
+import shutil
 from statistics import fmean
 
 import numpy as np
 import pytest
 import torch
 
-from lazyllm_runtime import LazyLLMError
+from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.reranker_files import store_reranker
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
 from lazyllm_tools.eval_command import evaluate_bundle
 from lazyllm_tools.evaluation.contenders import Contender
 from lazyllm_tools.evaluation.records import read_data
 from lazyllm_tools.evaluation.summary import paired_interval
+from lazyllm_tools.evaluation.top_passages import TopPassages
 from tests.commands import command
 from tests.passages import ANSWER, PASSAGES, QUESTION, asking
 
@@ -202,3 +205,14 @@ def test_no_file_of_the_users_is_replaced(bundle, tmp_path, out, cause):
     with pytest.raises(LazyLLMError, match=cause):
         evaluate_bundle(bundle, [data], out=tmp_path / out)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_rerank_baseline_keeps_the_passages_that_the_reranker_puts_first(roomy_bundle, reranker_files, tmp_path):
+    data = write(tmp_path, [{"messages": asking(), "dataset": "crates", "answers": ["47"]}])
+    with pytest.raises(LazyLLMError, match="rerank:2 needs a reranker"):
+        evaluate_bundle(roomy_bundle, [data], ["rerank:2"], out=tmp_path / "e.json", threads=1)
+    store_reranker(folder := shutil.copytree(roomy_bundle, tmp_path / "engines"), reranker_files)
+    model, (record,) = LLM(folder, threads=1)._model, read_data(Bundle(folder), [data], None, None, True).records
+    text = model.encoder.tokenizer.decode(TopPassages.named("rerank:2", model.manifest).token_ids(model, record))
+    best = np.argsort(-model.reranker.scores(QUESTION, PASSAGES[:6]))[:2]
+    assert [index for index, each in enumerate(PASSAGES) if each in text] == sorted(best)

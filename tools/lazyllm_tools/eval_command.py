@@ -37,7 +37,8 @@ def evaluate_bundle(
         list[str] | None,
         Option(
             help="A policy to compare with dense: a name, a JSON file, JSON text, a baseline such as "
-            "bm25:3 or rerank:3, random:0.5 or static:0.5, or superposition:K. May be repeated. Default: the bundle's own."
+            "bm25:3 or rerank:3, "
+            "random:0.5 or static:0.5, or superposition:K. May be repeated. Default: the bundle's own."
         ),
     ] = None,
     tasks: TasksOption = None,

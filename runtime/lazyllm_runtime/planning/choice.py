@@ -84,21 +84,14 @@ def _among_passages(
     if len(question.parts) > _MOST_PARTS:
         return Choice(reasons, "it asks many questions")
     rivals = _with_the_system_message(pool, question, passages)
-    judgements = [scorer.judge(each, rivals, scoring) for each in _each_part(question)]
+    parts = [Question(each, earlier=question.earlier) for each in question.parts] or [question]
+    judgements = [scorer.judge(each, rivals, scoring) for each in parts]
     chances = np.max([each.chances for each in judgements], axis=0)[: len(reasons)]
     doubt = next((each.doubt for each in judgements if each.doubt), "") or _comparing(question, passages, chances)
     for index, reason in _named_outright(question, passages, judgements):
         reasons[index] = reasons[index] or reason
     sizes = passages.sizes * [not each.protection for each in pool.candidates]
     return Choice(reasons, doubt, chances, sizes, scorer.most_kept)
-
-
-def _each_part(question: Question) -> list[Question]:
-    """A later part may lean on the first."""
-    if not question.parts:
-        return [question]
-    first, *others = question.parts
-    return [Question(first, earlier=question.earlier), *(Question(each, earlier=first) for each in others)]
 
 
 def _with_the_system_message(pool: Pool, question: Question, passages: Passages) -> Passages:

@@ -80,6 +80,7 @@ _CARRIES_ON = re.compile(
     r"(?:[-*\u2022]|\d{1,2}[.)]|\(?[a-z]\))\s|\W{0,2}(?:[Cc]orrection|[Uu]pdate|Edit|Note|Exception|However|But|Also"
     r"|Then|Finally|Otherwise|Instead|Step)\b"
 )
+_REFERS_BACK = _pattern(r"\b(?:it|its|they|them|their|he|him|his|she|her|that|this|those|these)\b|^(?:and|what about) ")
 _ADDRESSES = _pattern(r"\byour?\b|\bnot (?:to|allowed|permitted)\b")
 _ENGLISH = _pattern(r"\b(?:the|of|and|to|is|was|are|for|with|that|by|on|from|it|at|as)\b")
 
@@ -145,6 +146,10 @@ def comparisons(question: str) -> set[str]:
 
 def relates_records(question: str) -> bool:
     return bool(_RELATION.search(question) or comparisons(question))
+
+
+def refers_back(question: str) -> bool:
+    return bool(_REFERS_BACK.search(question))
 
 
 def carries_on(paragraph: Span) -> bool:

@@ -97,7 +97,12 @@ class Planner:
         """With the question that passages were chosen for, or the reason that none was dropped."""
         if len(source.token_ids) < policy.min_prompt_tokens:
             return [], _too_short(policy)
-        verdicts, asked, doubt, threshold = [], "", "the prompt is not made of passages", self.threshold(policy)
+        verdicts, asked, doubt, threshold = (
+            list[Verdict](),
+            "",
+            "the prompt is not made of passages",
+            self.threshold(policy),
+        )
         for pool, choice in self.choices(source, policy, query, scoring):
             kept = choice.kept(threshold).tolist()
             scores = [None] * len(kept) if choice.scores is None else choice.scores.tolist()

@@ -18,6 +18,7 @@ MAX_QUERY_CHARACTERS = 4096
 
 _MOST_SENTENCES = 48
 _SECOND_QUESTION = re.compile(r",? and (?=(?:who|what|when|where|which|why|how)\b)")
+_SYNTAX = re.compile(r"""["']:|^```|^\|""")
 _QUOTED_VALUE = re.compile(r"""^\s*(["'])(.+?)(?<!\\)\1\s*[,}]""")
 
 
@@ -68,6 +69,7 @@ def question_in(content: Span, elements: Sequence[Element], any_wording: bool) -
     sentences = [each for paragraph in dict.fromkeys([*asking, *paragraphs]) for each in paragraph.sentences()]
     request = [_plain(each) for each in sentences if _is_wanted(each)]
     asked = [each for paragraph in asking for each in paragraph.sentences() if _is_wanted(each)]
+    asked = [each for each in asked if cues.asks(each) or not cues.orders(each)] or asked
     if not asked and any_wording:
         asked = [each for each in sentences if _is_wanted(each)]
     if not (text := " ".join(filter(None, map(_plain, asked)))):
@@ -87,7 +89,8 @@ def _asks(paragraph: Span) -> bool:
 def _is_wanted(sentence: Span) -> bool:
     if cues.asks(sentence):
         return True
-    return not (cues.instructs(sentence) or cues.introduces(sentence)) and bool(content_terms(_plain(sentence)))
+    is_frame = cues.instructs(sentence) or cues.introduces(sentence) or _SYNTAX.search(sentence.text)
+    return not is_frame and bool(content_terms(_plain(sentence)))
 
 
 def _orders_work(sentence: Span) -> bool:

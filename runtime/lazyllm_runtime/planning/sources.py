@@ -177,7 +177,8 @@ class _Rendered(Source):
         for index, (role, content) in enumerate(turns):
             call = _WRITTEN_CALL.search(content.text) if role == ASSISTANT else None
             arguments = call[1] if call else arguments
-            is_prunable = not call and (role != ASSISTANT or index < len(turns) - 1)
+            is_quoted = role == TOOL and '"' in content.whole[content.start - 1 : content.start + 1]
+            is_prunable = not (call or is_quoted) and (role != ASSISTANT or index < len(turns) - 1)
             found.append(Message(role, content, is_prunable, arguments if role == TOOL else ""))
         return found if len(found) == 1 or found[-1].content else found[:-1]
 

@@ -79,4 +79,6 @@ def _grouped(spans: list[Span], shortest: int, longest: int) -> list[Span]:
             groups[-1] = last.through(span)
         else:
             groups.append(span)
+    if len(groups) > 1 and len(groups[-1]) < shortest / 2 and groups[-1].stop - groups[-2].start <= longest:
+        groups[-2:] = [groups[-2].through(groups[-1])]
     return groups

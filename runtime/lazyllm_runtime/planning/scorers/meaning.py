@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_runtime.cache.recent import Recent
+from lazyllm_runtime.planning import cues
 from lazyllm_runtime.planning.questions import Question
 from lazyllm_runtime.planning.scorers.base import Judgement, Scoring, chances, fitted
 from lazyllm_runtime.planning.scorers.word_signs import Floats, Passages, Signs
@@ -22,7 +23,7 @@ _WORTH_READING = 0.012
 _WEAK_SCORE = -3.5
 _SURE_COVERAGE = 0.5
 _MOST_UNKNOWN = 0.2
-_LEANING_TERMS = 3
+_LEANING_TERMS = 2
 """A follow-up with no more terms than this leans on the turn before."""
 _REMEMBERED_CHARACTERS = 2**23
 
@@ -77,7 +78,7 @@ class MeaningScorer:
 
 
 def self_contained(question: Question) -> str:
-    leans = len(set(content_terms(question.text))) <= _LEANING_TERMS
+    leans = len(set(content_terms(question.text))) <= _LEANING_TERMS or cues.refers_back(question.text)
     return f"{question.earlier} {question.text}" if leans and question.earlier else question.text
 
 

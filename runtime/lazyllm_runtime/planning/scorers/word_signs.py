@@ -38,7 +38,7 @@ class Passages:
         shared = (asked & own for own in self.term_sets)
         # One word of several is as likely to match by chance.
         weights = [self.weight(own) if len(own) > 1 or len(asked) <= 2 else 0 for own in shared]
-        return np.array(weights, float) / (self.weight(asked) or 1)
+        return np.asarray(np.array(weights, float) / (self.weight(asked) or 1))
 
     def signs(self, question: Question) -> Signs:
         asked = set(content_terms(question.text))

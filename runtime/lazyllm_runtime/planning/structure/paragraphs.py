@@ -37,7 +37,8 @@ def text_elements(text: Span) -> list[Element]:
     if not blocks or 2 * sum(len(block) for block in blocks if _is_code(block)) > len(body):
         return []
     if rows := _rows(blocks, body):
-        return [Element(row, row.text, is_record=True) for row in rows]
+        has_prose = is_prose([max(row.text.split("|")[1:], key=len, default="") for row in rows])
+        return [Element(row, row.text, is_record=not has_prose) for row in rows]
     starts = [Span(at, at, text.whole) for at in marked if body.start <= at < body.stop]
     if len(starts) < FEWEST_ELEMENTS or any(len(_FENCE.findall(each.text)) % 2 for each in body.around(starts)):
         return _paragraphs(blocks, body)
@@ -82,7 +83,8 @@ def _without_frame(text: Span, marked: set[int]) -> Span:
     start = max((span.stop for span in _frame(lines, marked, from_the_end=False)), default=text.start)
     stop = min((span.start for span in _frame(lines, marked, from_the_end=True)), default=text.stop)
     body = text.between(start, max(start, stop))
-    label = _OPENING_LABEL.match(body.whole, body.start, body.stop)
+    first = next((line for line in body.lines()[:_MOST_FRAME_LINES] if len(line) > _HEADING), body)
+    label = _OPENING_LABEL.match(body.whole, first.start, first.stop)
     if label and cues.names_material(label[0]) and body.text.count(label[0]) == 1:
         return body.between(label.end(), body.stop)  # As in "Context: The first passage".
     return body
@@ -210,10 +212,11 @@ def _paragraphs(blocks: list[Span], body: Span) -> list[Element]:
     usual = median([len(item) for item in items if not _is_heading(item)] or [0])
     is_faq = sum(len(item) < _HEADING and cues.asks(item) for item in items) > 2
     passages: list[Span] = []
-    heading = previous = None
+    heading: Span | None = None
+    previous: Span | None = None
     for item in items:
         is_at_an_end = item is items[0] or item is items[-1]
-        joins = previous and len(previous.through(item)) <= _LONGEST_PASSAGE and not heading
+        joins = previous is not None and len(previous.through(item)) <= _LONGEST_PASSAGE and not heading
         if _is_heading(item) and (is_faq or not cues.asks(item)) and not cues.instructs(item):
             heading, previous = heading or item, None
         elif previous and joins and (cues.carries_on(item) or _is_code(item) or previous.text.endswith(":")):
