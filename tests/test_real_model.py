@@ -14,6 +14,7 @@ from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration import calibrator
 from tests.checkpoints import last_logits, load_model
 from tests.engines import backend_of
+from tests.passages import PASSAGES, chat, numbered
 from tests.reference import AnyFamilyReference, Reference
 from tests.schedules import cuts, observe
 
@@ -77,6 +78,9 @@ def test_calibrated_policies_answer_the_demo_with_less_work(real_bundle, monkeyp
         completion = llm.generate([{"role": "user", "content": LONG_TEXT}], 32, policy)
         assert "green teapot" in completion.text
         assert np.mean(completion.stats.prefill_tokens_per_layer) < most_work * completion.stats.prompt_tokens
+    reworded = llm.preview(chat(f"{numbered(PASSAGES)}\n\nWhich place made things that ring in a steeple?"))
+    assert "Church bells" in reworded.text
+    assert sum(each.kept for each in reworded.passages) <= len(PASSAGES) / 2
 
 
 def test_gpt2_matches_transformers_and_the_reference(tmp_path):

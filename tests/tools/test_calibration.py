@@ -12,13 +12,14 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.reranker_files import store_reranker
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.policy import Routing
 from lazyllm_runtime.pruning.policy_names import resolve_policy
 from lazyllm_tools import export_command
 from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration import calibrator
 from lazyllm_tools.calibration.budget import Budget, OutOfTimeError, cpu_prefill_seconds
 from lazyllm_tools.calibration.cases import ROUND, Case, Measure, probe_cases
-from lazyllm_tools.calibration.ladders import default_ladder, early_ladder, full_ladder
+from lazyllm_tools.calibration.ladders import default_ladder, early_ladder, full_ladder, routing_ladder
 from lazyllm_tools.calibration.probes import SHAPES
 from lazyllm_tools.calibration.search import Limit, Search
 from lazyllm_tools.calibration.survey import WINDOWS, Survey
@@ -124,6 +125,27 @@ def test_dropping_distractors_may_move_two_probes_by_their_noise_but_not_four_al
     held_out = [*level, *[Scripted(loss, 0, 0, shape="first")] * prompts]
     fit = Search("x", level, held_out, Limit(2, drops_distractors=True), Budget(1e6, lambda *_: None), 1).climb(LADDER)
     assert (fit.policy, bool(fit.warnings)) == (LADDER[rung], rung == 0)
+
+
+@pytest.mark.parametrize(("fresh_loss", "rung"), [(-10, 0), (30, 1)])
+def test_a_few_probes_turn_a_rung_down_only_if_fresh_ones_of_their_shape_agree(fresh_loss, rung):
+    level, asked = [Scripted(-10, 0, 0, shape="last") for _ in range(10)], []
+    fresh = [Scripted(fresh_loss, 0, 0, shape="first") for _ in range(4)]
+
+    def more_like(case):
+        asked.append(case.shape)
+        return fresh
+
+    fitting = [*level, *[Scripted(30, 0, 0, shape="first")] * 2]
+    search = Search("x", fitting, level, Limit(2, drops_distractors=True), Budget(1e6, lambda *_: None), 1, more_like)
+    assert (search.climb(LADDER).policy, asked) == (LADDER[rung], ["first"])
+
+
+def test_passages_are_judged_with_the_cuts_that_will_follow_them():
+    ladder = routing_ladder(LADDER[0])
+    assert [each.routing for each in ladder] == [Routing(), Routing(min_keep=None), Routing(0.015, min_keep=None)]
+    assert {each.cuts for each in ladder} == {LADDER[0].cuts}
+    assert [each.routing for each in routing_ladder(Policy())] == [each.routing for each in ladder[1:]]
 
 
 def test_a_loss_that_may_be_noise_is_kept_with_a_warning():

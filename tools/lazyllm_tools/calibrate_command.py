@@ -16,7 +16,8 @@ from lazyllm_runtime.model import Model
 from lazyllm_runtime.pruning.policy_names import DENSE, PAPER
 from lazyllm_tools.calibration.budget import DEFAULT_BUDGET_S, Budget
 from lazyllm_tools.calibration.calibrator import Calibrator
-from lazyllm_tools.calibration.report import describe_reranker, print_policies
+from lazyllm_tools.calibration.recall import Recall
+from lazyllm_tools.calibration.report import describe_reranker, print_policies, print_promise
 from lazyllm_tools.calibration.reranker_choice import with_chosen_reranker
 from lazyllm_tools.calibration.storage import require_writable, store
 from lazyllm_tools.command_line import (
@@ -29,7 +30,7 @@ from lazyllm_tools.command_line import (
     progress_bar,
     run_command,
 )
-from lazyllm_tools.evaluation.records import read_data
+from lazyllm_tools.evaluation.records import Data, read_data
 
 _DEFAULT_MAX_LOSS = 2.0
 _RESERVED_NAMES = DENSE, PAPER, "random", "static", "critiprefill"
@@ -50,10 +51,17 @@ def calibrate_bundle(
     device: DeviceOption = None,
     threads: ThreadsOption = None,
     reranker: RerankerOption = None,
+    recall: Annotated[
+        float | None,
+        Option(help="With --prompts: fit the threshold for passages, so that the evidence stays with this chance."),
+    ] = None,
 ) -> None:
     """Fit pruning policies to a bundle's model, and store them in it."""
-    if prompts is None and (max_loss, name, tasks) != (None, None, None):
-        raise LazyLLMError("--max-loss, --name and --tasks go with --prompts")
+    if prompts is None and (max_loss, recall, name, tasks) != (None,) * 4:
+        raise LazyLLMError("--max-loss, --recall, --name and --tasks go with --prompts")
+    if recall is not None and max_loss is not None:
+        raise LazyLLMError("--recall fits to evidence and --max-loss to answers; give one of them")
+    wanted = None if recall is None else Recall(recall)
     name = "custom" if name is None else name
     if name in _RESERVED_NAMES:
         raise LazyLLMError(f"--name cannot be {name!r}, which is reserved")
@@ -69,15 +77,21 @@ def calibrate_bundle(
         # Only when it is first needed, so that a calibration which is refused downloads nothing.
         chosen = cache(partial(with_chosen_reranker, bundle, reranker, threads, progress))
         calibrator = Calibrator(bundle, lambda: Model.open(chosen(), settings), on_cpu, budget)
-        records = read_data(bundle, [prompts], tasks, None, need_answers=False).records if prompts else []
+        data = read_data(bundle, [prompts], tasks, None, need_answers=False) if prompts else Data()
+        promised, saw_images = None, False
         if prompts is None:
             fits = calibrator.fit_to_probes()
+        elif wanted:
+            promised = calibrator.fit_to_recall(wanted, data)
+            fits = {name: promised.fit}
         else:
-            fits = {name: calibrator.fit_to_records(name, records, max_loss)}
-        fitted_to, saw_images = prompts.name if prompts else "probes", any(each.read_with_images for each in records)
-        manifest = store(chosen(), fits, fitted_to, saw_images)
+            fits = {name: calibrator.fit_to_records(name, data.records, max_loss)}
+            saw_images = any(each.read_with_images for each in data.records)
+        manifest = store(chosen(), fits, prompts.name if prompts else "probes", saw_images)
     print(f"reranker: {describe_reranker(manifest)}")
     print_policies(manifest, fits, folder)
+    if promised:
+        print_promise(promised, name, folder)
     print(f"Stored {' and '.join(map(repr, fits))} in {folder} after {budget.spent_s:.0f} s; choose with --policy.")
 
 

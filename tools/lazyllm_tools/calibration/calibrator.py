@@ -1,18 +1,19 @@
-"""The two calibrations: the bundle's own policies from probes, and one policy from the user's prompts."""
+"""The calibrations: the bundle's own policies from probes, and one policy from the user's prompts."""
 
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from statistics import fmean, median
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.planning.scorers.meaning import MeaningScorer
 from lazyllm_runtime.pruning.plan import CUTS_ROUTE, PASSAGES_ROUTE
 from lazyllm_runtime.pruning.policy import Policy
-from lazyllm_runtime.pruning.policy_names import DEFAULT, RETRIEVAL
+from lazyllm_runtime.pruning.policy_names import DEFAULT, RETRIEVAL, stored_default
 from lazyllm_tools.calibration.budget import Budget, cpu_prefill_seconds, layer_weights
 from lazyllm_tools.calibration.cases import ANSWER_TOKENS, PROBE_TOKENS, ROUND, Case, ProbeCase, RecordCase, probe_cases
 from lazyllm_tools.calibration.ladders import (
@@ -23,9 +24,10 @@ from lazyllm_tools.calibration.ladders import (
     with_routing,
 )
 from lazyllm_tools.calibration.probes import LOOKUP, QUESTION
+from lazyllm_tools.calibration.recall import Recall, RecallFit, fit_threshold
 from lazyllm_tools.calibration.search import Fit, Limit, Search
 from lazyllm_tools.calibration.survey import AttentionRecorder, Survey
-from lazyllm_tools.evaluation.records import Record
+from lazyllm_tools.evaluation.records import Data, Record
 
 FEWEST_RECORDS = 9
 
@@ -35,6 +37,7 @@ _ROUNDS, _ROUNDS_IF_LARGE = 4, 2
 """Half are held out. The number never follows the clock, so a busy machine fits the same policies as an idle one."""
 _LARGE_WEIGHTS = 10**9
 """On a CPU."""
+_SECOND_LOOK_ROUNDS = 4
 _SURVEY_ROUNDS = 2
 """With the user's records."""
 _CUTS_PASSES, _PASSAGES_PASSES = 0.8, 0.4
@@ -59,11 +62,18 @@ class Calibrator:
         is_large = self._on_cpu and layer_weights(self._manifest) > _LARGE_WEIGHTS
         count = (_ROUNDS_IF_LARGE if is_large else _ROUNDS) * len(ROUND)
         model = self._model_if_affordable(count * _PASSES_PER_PROBE)
-        cases = list(islice(probe_cases(model, self._probe_tokens), count))
+        probes = probe_cases(model, self._probe_tokens)
+        cases, spare = (
+            list(islice(probes, count)),
+            cache(lambda: list(islice(probes, _SECOND_LOOK_ROUNDS * len(ROUND)))),
+        )
         fitting, held_out = cases[: count // 2], cases[count // 2 :]
         for_cuts = self._search("the cuts", _for_cuts(fitting), _for_cuts(held_out), _CUTS_LIMIT, _CUTS_PASSES)
         asking = ([case for case in part if case.kind in (QUESTION, LOOKUP)] for part in (fitting, held_out))
         for_passages = self._search("dropping passages", next(asking), next(asking), _PASSAGES_LIMIT, _PASSAGES_PASSES)
+        for_passages = replace(
+            for_passages, more_like=lambda like: [each for each in spare() if each.group == like.group]
+        )
         self._budget.expect(count)
         self._look(fitting, count * _PASSES_PER_PROBE)
         if fmean(case.dense.score for case in fitting if case.probe.answer) < _LEAST_DENSE_SCORE:
@@ -72,15 +82,16 @@ class Calibrator:
         for case in held_out:
             self._budget.step("Dense answers")
             _ = case.dense
-        cuts, passages = for_cuts.climb(default_ladder(self._survey, self._shape)), for_passages.climb(routing_ladder())
+        cuts = for_cuts.climb(default_ladder(self._survey, self._shape))
+        passages = for_passages.climb(routing_ladder(cuts.policy))
         routes = {CUTS_ROUTE: cuts, PASSAGES_ROUTE: passages}
         default = Fit(
-            with_routing(cuts.policy, passages.policy, trusting=False),
+            with_routing(cuts.policy, passages.policy.routing, trusting=False),
             [replace(row, route=route) for route, fit in routes.items() for row in fit.held_out],
             "; ".join(filter(None, [cuts.note, passages.note])),
             [*cuts.warnings, *passages.warnings, *_unjudged(cases)],
         )
-        return {DEFAULT: default, RETRIEVAL: Fit(with_routing(cuts.policy, passages.policy, trusting=True))}
+        return {DEFAULT: default, RETRIEVAL: Fit(with_routing(cuts.policy, passages.policy.routing, trusting=True))}
 
     def fit_to_records(self, name: str, records: Sequence[Record], max_loss: float) -> Fit:
         if len(records) < FEWEST_RECORDS:
@@ -127,6 +138,9 @@ class Calibrator:
             fit = replace(fit, note="; ".join(filter(None, [fit.note, used])))
         return fit
 
+    def fit_to_recall(self, recall: Recall, data: Data) -> RecallFit:
+        return fit_threshold(recall, data, stored_default(self._manifest), lambda: self._model, self._budget)
+
     def _reason_not_to_prune(self) -> str | None:
         if self._probe_tokens < SHORTEST_PRUNED_PROMPT + 128:
             return f"a context of {self._shape.max_context} tokens is too short for pruning to pay, so it stays dense"
@@ -139,7 +153,10 @@ class Calibrator:
 
     @cached_property
     def _model(self) -> Model:
-        return self._load()
+        model = self._load()
+        if model.reranker:  # A prompt is planned for many candidates, and its passages need scoring only once.
+            model.planner.scorer = MeaningScorer(model.reranker, remembers=True)
+        return model
 
     def _look(self, cases: Sequence[ProbeCase], passes_in_all: float) -> None:
         times = []

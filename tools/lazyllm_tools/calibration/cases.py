@@ -49,6 +49,10 @@ class Case:
 
     _model: Model
 
+    @property
+    def group(self) -> str:
+        return f"{self.kind} {self.shape}"
+
     @cached_property
     def dense(self) -> Measure:
         return self.measure(Policy())

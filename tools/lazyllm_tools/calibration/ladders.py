@@ -18,17 +18,19 @@ SHORTEST_ROUTED_PROMPT = 384
 
 _QUESTION_TOKENS = 48
 _TAPER_FROM = 2048
+_WARY_CHANCE = 0.015
 
 
-def routing_ladder() -> list[Policy]:
-    """With no cuts of their own, so that each is judged by the passages that it drops."""
-    return [Policy(min_prompt_tokens=SHORTEST_ROUTED_PROMPT, routing=Routing(chance)) for chance in (0.06, 0.015)]
+def routing_ladder(cuts: Policy, trusting: bool = False) -> list[Policy]:
+    """Each as it will run: with the cuts on what stays, then without them, then with more passages too."""
+    rungs = [*[Routing()] * bool(cuts.cuts), Routing(min_keep=None), Routing(_WARY_CHANCE, min_keep=None)]
+    return [with_routing(cuts, each, trusting) for each in rungs]
 
 
-def with_routing(cuts: Policy, passages: Policy, trusting: bool) -> Policy:
+def with_routing(cuts: Policy, passages: Routing | None, trusting: bool) -> Policy:
     """If no way of dropping passages was safe, the routing only watches for a cached prefix."""
-    routing = replace(passages.routing, trusting=trusting) if passages.routing else Routing(None)
-    if not cuts.cuts and not passages.routing:
+    routing = replace(passages, trusting=trusting) if passages else Routing(None)
+    if not cuts.cuts and not passages:
         return Policy()
     return replace(
         cuts, routing=routing, min_prompt_tokens=SHORTEST_ROUTED_PROMPT if trusting else SHORTEST_PRUNED_PROMPT
@@ -76,8 +78,8 @@ def default_ladder(survey: Survey, shape: ModelShape) -> list[Policy]:
 def full_ladder(survey: Survey, shape: ModelShape) -> list[Policy]:
     """In no order, and with bolder rungs: the user's own prompts can justify what probes cannot."""
     late = default_ladder(survey, shape)
-    routed = with_routing(late[0] if late else Policy(), routing_ladder()[0], trusting=True)
-    return list(dict.fromkeys([routed, *early_ladder(survey, shape), *late]))
+    routed = routing_ladder(late[0] if late else Policy(), trusting=True)
+    return list(dict.fromkeys([*routed, *early_ladder(survey, shape), *late]))
 
 
 def _passage_scorers(heads: dict[int, list[int]], pool: int, weight: float) -> list[Scorer]:

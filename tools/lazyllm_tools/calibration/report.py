@@ -7,6 +7,8 @@ from pathlib import Path
 from lazyllm_runtime import Policy
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.cache.kv_pool import MEGABYTE
+from lazyllm_runtime.pruning.policy_names import DEFAULT
+from lazyllm_tools.calibration.recall import RecallFit, listed
 from lazyllm_tools.calibration.storage import had_another_reranker, stored_fit
 from lazyllm_tools.command_line import print_table
 from lazyllm_tools.evaluation.report import difference_text
@@ -41,9 +43,31 @@ def print_policies(manifest: Manifest, names: Iterable[str], folder: Path) -> No
             print(f"{name!r} was fitted before the reranker changed; run lazyllm-calibrate for it again")
 
 
+def print_promise(found: RecallFit, name: str, folder: Path) -> None:
+    bundle, flag = shlex.quote(str(folder)), f" --policy {name}" * (name != DEFAULT)
+    print(f"Used {found.labels.total()} prompts: {listed(found.labels)}.")
+    print(f"Left out: {listed(found.left_out) or 'none'}.")
+    print(
+        f"Promised: on traffic like the prompts used, a prompt's evidence is among the passages that stay with a "
+        f"chance of at least {found.recall}. That is an average over samples; this one may be a little above or below."
+    )
+    print(
+        "Not promised: right answers, what the cuts then keep, other traffic (prompts like those left out too), "
+        "requests with a query, or another reranker."
+    )
+    print(f"On these prompts it leaves {found.prefill_work:.0%} of dense's prefill work, besides scoring passages.")
+    print(f"Use it: lazyllm-run {bundle}{flag} --prompt TEXT")
+    print(f"Check its answers on other prompts: lazyllm-eval {bundle} --policy {name} --data FILE")
+
+
 def _described(policy: Policy) -> str:
     cuts = ", ".join(f"{cut.keep:.0%} after layer {cut.layer}" for cut in policy.cuts)
     if not policy.routing or policy.routing.least_chance is None:
         return cuts and f"keeps {cuts}"
     signs = "on weaker signs than the default" if policy.routing.trusting else "where it finds one"
-    return f"keeps the passages that match the question, {signs}, and otherwise {cuts or 'everything'}"
+    if policy.routing.threshold is not None:
+        signs = f"at a threshold of {policy.routing.threshold:.3g}"
+    then = ""
+    if cuts and policy.routing.min_keep is not None:
+        then = f", then cuts them to no fewer than {max(policy.min_keep, policy.routing.min_keep)} tokens"
+    return f"keeps the passages that match the question, {signs}{then}, and otherwise {cuts or 'everything'}"

@@ -12,6 +12,7 @@ from lazyllm_tools.evaluation.summary import paired_interval
 Results = list[tuple[Case, Measure]]
 
 _FEWEST_TO_GIVE_UP = 6
+_MOST_TO_DOUBT = 4
 _MOST_LOSS = 10
 """In points, on any kind or shape of prompt."""
 _SWING = 20
@@ -68,6 +69,8 @@ class Search:
     budget: Budget
     passes: float
     """Dense passes' worth of time that a case takes. The budget already expects one candidate's cases."""
+    more_like: Callable[[Case], Sequence[Case]] | None = None
+    """Unseen cases of the same kind and shape, for a second look at a small group that lost."""
 
     def climb(self, ladder: Sequence[Policy]) -> Fit:
         points, turned_down = self.limit.points, 0
@@ -77,10 +80,12 @@ class Search:
             description = f"Trying {self.name}, candidate {rung}"
             self.budget.expect(len(self.fitting) + len(self.held_out), self.passes)
             results = self._try(description, policy, self.fitting, may_give_up=True)
+            results += self._second_look(description, policy, results)
             if not _within(results, self.limit, self.limit.margin):
                 self.budget.expect(-len(self.held_out), self.passes)
             else:
                 results += (held := self._try(description, policy, self.held_out, may_give_up=False))
+                results += self._second_look(description, policy, results)
                 # Together too, as a kind has too few held-out cases to be judged alone.
                 if held and _loss(held, self.limit.held_out_margin) <= points and _within(results, self.limit, 0):
                     flattered = f"the held-out prompts turned down {turned_down}, so they are not quite unseen"
@@ -104,6 +109,22 @@ class Search:
                 break
         return results
 
+    def _second_look(self, description: str, policy: Policy, results: Results) -> Results:
+        """A few cases may lose on noise alone, so more of their shape join them before a rung is turned down."""
+        is_hopeless = len(results) >= _FEWEST_TO_GIVE_UP and _loss(results, -2) > self.limit.points
+        if not self.more_like or is_hopeless:
+            return []
+        seen = {case for case, _ in results}
+        fresh = [
+            case
+            for part in _grouped(results, _shape).values()
+            if len(part) <= _MOST_TO_DOUBT and not _group_within(part, self.limit)
+            for case in self.more_like(part[0][0])
+            if case not in seen
+        ]
+        self.budget.expect(len(fresh), self.passes)
+        return self._try(description, policy, fresh, may_give_up=False)
+
     def _warnings(self, results: Results) -> list[str]:
         return [
             f"{self.name} {_lost(group, part)}, which may be noise"
@@ -123,10 +144,13 @@ def _within(results: Results, limit: Limit, margin: float) -> bool:
         return False
     losses = sum(len(part) * max(0, _loss(part, margin)) for part in _grouped(results, _kind).values())
     return losses / len(results) <= limit.points and all(
-        (len(part) < 3 or _loss(part, -limit.errors_allowed(len(part))) <= limit.points)
-        and _loss(part, 0) <= limit.for_a_group(len(part))
-        for part in _groups(results).values()
+        _group_within(part, limit) for part in _groups(results).values()
     )
+
+
+def _group_within(group: Results, limit: Limit) -> bool:
+    is_surely_past = len(group) >= 3 and _loss(group, -limit.errors_allowed(len(group))) > limit.points
+    return not is_surely_past and _loss(group, 0) <= limit.for_a_group(len(group))
 
 
 def _loss(results: Results, margin: float) -> float:
@@ -144,7 +168,7 @@ def _kind(case: Case) -> str:
 
 
 def _shape(case: Case) -> str:
-    return f"{case.kind} {case.shape}"
+    return case.group
 
 
 def _grouped(results: Results, key: Callable[[Case], str]) -> dict[str, Results]:
