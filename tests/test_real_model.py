@@ -78,8 +78,10 @@ def test_calibrated_policies_answer_the_demo_with_less_work(real_bundle, monkeyp
         completion = llm.generate([{"role": "user", "content": LONG_TEXT}], 32, policy)
         assert "green teapot" in completion.text
         assert np.mean(completion.stats.prefill_tokens_per_layer) < most_work * completion.stats.prompt_tokens
-    reworded = llm.preview(chat(f"{numbered(PASSAGES)}\n\nWhich place made things that ring in a steeple?"))
-    assert "Church bells" in reworded.text
+    prices = "Admission is eight pounds for adults and three for children. Pay at the gate, in cash or by card."
+    pages = numbered([*PASSAGES[:5], prices, *PASSAGES[5:]])
+    reworded = llm.preview(chat(f"{pages}\n\nHow much does a ticket cost?"))
+    assert prices in reworded.text
     assert sum(each.kept for each in reworded.passages) <= len(PASSAGES) / 2
 
 

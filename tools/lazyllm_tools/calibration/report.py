@@ -52,7 +52,7 @@ def print_promise(found: RecallFit, name: str, folder: Path) -> None:
         f"chance of at least {found.recall}. That is an average over samples; this one may be a little above or below."
     )
     print(
-        "Not promised: right answers, what the cuts then keep, other traffic (prompts like those left out too), "
+        "Not promised: right answers, what the cuts then keep, other traffic, prompts that could not be labelled, "
         "requests with a query, or another reranker."
     )
     print(f"On these prompts it leaves {found.prefill_work:.0%} of dense's prefill work, besides scoring passages.")
