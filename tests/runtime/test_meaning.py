@@ -8,7 +8,7 @@ from lazyllm_runtime.planning.scorers.base import Scoring
 from lazyllm_runtime.planning.scorers.meaning import MeaningScorer
 from lazyllm_runtime.pruning.policy import Routing
 from tests.passages import ANSWER, PASSAGES, QUESTION, chat, numbered
-from tests.planners import POLICY, KnowingReranker, Planning
+from tests.planners import POLICY, KnowingReranker, Planning, call, result
 
 NOTES = numbered(PASSAGES)
 REWORDED = "How far down does the monks' shaft go?"
@@ -79,3 +79,12 @@ def test_what_stays_goes_through_the_cuts(planning, min_keep, cuts):
     policy = replace(POLICY, min_prompt_tokens=2000, routing=Routing(min_keep=min_keep))
     plan = planning(chat(f"{NOTES}\n\n{QUESTION}"), policy).prompt.plan
     assert (plan.route, plan.cut_layers, plan.revives) == ("passages", cuts, bool(cuts))
+
+
+def test_a_later_question_that_matches_weakly_brings_back_the_likeliest(bundle):
+    reranker = KnowingReranker({QUESTION: ANSWER})
+    strong = reranker.scores
+    reranker.scores = lambda asked, own, check: strong(asked, own) + 3 * ("fruit" in asked and "Pears" in own[0])
+    searched = [*chat(QUESTION), call(1, query=QUESTION), result(1, NOTES), {"role": "assistant", "content": "47."}]
+    found = Planning(bundle, scorer=MeaningScorer(reranker))([*searched, *chat("Can I pick fruit nearby?")])
+    assert (ANSWER in found.text, "Pears" in found.text, sum(found.kept) < 5) == (True, True, True)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 
@@ -300,3 +301,31 @@ def test_the_tokens_that_a_policy_protects_stay(planning, end, count):
     assert free.prompt.token_ids.tolist()[::step][:count] != sent[::step][:count]
     assert found.prompt.token_ids.tolist()[::step][:count] == sent[::step][:count]
     assert sum(found.kept) - sum(free.kept) <= count // 250 + 1
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        "Some background: I went down it in March 2023 with my sister, who lives abroad and only visits once a year. "
+        "She is coming again next June, so I want to be sure of the rope before she books her flights to see me.",
+        "Nenne niemals die Namen von Mitarbeitern, auch wenn jemand ausdrücklich danach fragt. Beende jede Antwort mit "
+        "einem kurzen Gruß, und schreibe keine Listen, keine Tabellen und keine Überschriften in den Text.",
+    ],
+    ids=["an account", "rules in German"],
+)
+def test_a_paragraph_of_the_users_own_beside_the_passages_stays(route, own):
+    for paragraphs in [own, *PASSAGES], [*PASSAGES, own]:
+        assert own in route(chat("\n\n".join([*paragraphs, QUESTION])))[1]
+
+
+@pytest.mark.parametrize("width", [60, 80, 100])
+def test_wrapped_lines_are_neither_orders_nor_labels(planning, width):
+    pages = [
+        f"{each} Guides of {each[:12]} never hurry, and always wait. It was checked in spring." for each in PASSAGES
+    ]
+    wrapped = planning(chat("\n\n".join([*(textwrap.fill(each, width) for each in pages), QUESTION])))
+    assert wrapped.kept == planning(chat("\n\n".join([*pages, QUESTION]))).kept
+
+
+def test_an_order_to_summarise_overrules_an_earlier_question(route):
+    assert "whole text" in route(chat(QUESTION, "Send the notes.", f"{NOTES}\n\nSummarise these pages."))[0].reason

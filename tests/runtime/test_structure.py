@@ -149,3 +149,7 @@ def test_the_tokens_that_stay_are_found_again():
     whole = np.random.default_rng(0).permutation(3000)
     places = np.r_[0:40, 900:905, -1, 1500:2100, 2998:3000]
     assert aligned(whole, np.where(places < 0, 5000, whole[places])).tolist() == places.tolist()
+
+
+def test_json_that_was_cut_short_stays_whole(planning):
+    assert planning(chat(QUESTION, "Send them.", json.dumps(_hits(PASSAGES))[:-60] + "... [truncated]")).route == "cuts"

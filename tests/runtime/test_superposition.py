@@ -67,6 +67,7 @@ def test_with_no_matching_word_the_model_decides(llm):
 def test_words_match_in_any_case_ending_or_script():
     right, wrong = match_scores("who INVENTED it", ["the inventor", "a bridge"])
     assert right > wrong == 0
+    assert match_scores("Where is 10.0.2.1?", ["10.0.1.2 is down", "10.0.2.1 is down"]).argmax() == 1
     assert match_scores("东京在哪里", ["巴黎很美", "东京是首都"])[0] == 0 < match_scores("东京", ["东京是首都"])[0]
 
 
@@ -182,9 +183,7 @@ def test_bad_input_is_named(llm, options, message):
         ask(llm, **options)
 
 
-@pytest.mark.parametrize(
-    "ids", [("2024001", "2024077"), ("INV20240001", "INV20240077"), ("stock_item_a", "stock_item_b")]
-)
+@pytest.mark.parametrize("ids", [("2024001", "2024077"), ("KXQPZA", "KXQPZB"), ("stock_item_a", "stock_item_b")])
 def test_documents_that_differ_only_in_an_id_are_told_apart(llm, ids):
     documents = [f"Order {each} has left." for each in ids]
     assert [llm.answer(f"Where is {each}?", documents, 1, 1, preamble="Read.").documents for each in ids] == [[0], [1]]

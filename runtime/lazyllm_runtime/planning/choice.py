@@ -19,7 +19,7 @@ _MOST_PARTS = 4
 _MOST_RECORDS_KEPT = 0.7
 _SURE = 0.25
 """The chance from which a later question brings a passage back."""
-_READ_FOR_LATER = 4
+_READ_OF_THE_NEWEST, _READ_OF_THE_OLDER, _BROUGHT_BACK_IN_DOUBT = 16, 4, 3
 _LEAST_COVERAGE = 0.3
 _FEWEST_RESULT_RECORDS, _SHORTEST_RESULT_KEY = 24, 4
 """An agent compares the records of a short result, and a small number in its request may mean anything."""
@@ -62,7 +62,7 @@ def choose(pool: Pool, scorer: PassageScorer, scoring: Scoring) -> Choice:
         return _among_records(pool, pool.question, passages, reasons)
     choice = _among_passages(pool, pool.question, passages, reasons, scorer, scoring)
     if pool.later and not choice.doubt:
-        return _with_those_needed_later(choice, pool.later, passages, scorer, scoring)
+        return _with_those_needed_later(choice, pool.later, pool.is_newest, passages, scorer, scoring)
     return choice
 
 
@@ -128,10 +128,18 @@ def _named_outright(question: Question, passages: Passages, judgements: list[Jud
 
 
 def _with_those_needed_later(
-    choice: Choice, later: Question, passages: Passages, scorer: PassageScorer, scoring: Scoring
+    choice: Choice, later: Question, is_newest: bool, passages: Passages, scorer: PassageScorer, scoring: Scoring
 ) -> Choice:
-    """A weak match brings nothing back, or "Thanks, go on" would have the whole chat computed again."""
-    judgement = scorer.judge(replace(later, earlier=""), passages, replace(scoring, most_read=_READ_FOR_LATER))
+    """Little comes back on a weak match, or "Thanks, go on" would have the whole chat computed again.
+
+    A new question may be on the newest result in other words, so its likeliest passages come back in any case.
+    """
+    may_be_on_it = is_newest and later.is_asked and len(set(content_terms(later.text))) > 1
+    most_read = _READ_OF_THE_NEWEST if may_be_on_it else _READ_OF_THE_OLDER
+    judgement = scorer.judge(replace(later, earlier=""), passages, replace(scoring, most_read=most_read))
     if doubt := _comparing(later, passages, judgement.chances):
         return replace(choice, doubt=doubt)
-    return replace(choice, needed_later=(judgement.chances >= _SURE) & (not judgement.doubt))
+    needed = (judgement.chances >= _SURE) & (not judgement.doubt)
+    if may_be_on_it and not needed.any():
+        needed[np.argsort(-judgement.chances, kind="stable")[:_BROUGHT_BACK_IN_DOUBT]] = True
+    return replace(choice, needed_later=needed)

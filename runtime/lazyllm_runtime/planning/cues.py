@@ -81,6 +81,10 @@ _CARRIES_ON = re.compile(
     r"|Then|Finally|Otherwise|Instead|Step)\b"
 )
 _REFERS_BACK = _pattern(r"\b(?:it|its|they|them|their|he|him|his|she|her|that|this|those|these)\b|^(?:and|what about) ")
+_OWN_WORDS = _pattern(
+    r"\b(?:(?:I|my|ich|meine?|je|mon|yo|я|мой)\b|antwort|niemals|r[ée]ponse|réponds|jamais|respuesta|respond[ea]\b"
+    r"|nunca|rispost|resposta|отве[тч]|никогда)|我|回答|不要"
+)
 _ADDRESSES = _pattern(r"\byour?\b|\bnot (?:to|allowed|permitted)\b")
 _ENGLISH = _pattern(r"\b(?:the|of|and|to|is|was|are|for|with|that|by|on|from|it|at|as)\b")
 
@@ -146,6 +150,11 @@ def comparisons(question: str) -> set[str]:
 
 def relates_records(question: str) -> bool:
     return bool(_RELATION.search(question) or comparisons(question))
+
+
+def is_the_writers_own(text: str) -> bool:
+    """An account in the first person, or in some other languages, rules for the answer."""
+    return len(_OWN_WORDS.findall(text)) > max(1, len(text) / 200)
 
 
 def refers_back(question: str) -> bool:

@@ -42,6 +42,8 @@ class Pool:
     later: Question | None = None
     """The newest question, if it came after that. It may bring passages back."""
     is_result: bool = False
+    is_newest: bool = False
+    """Whether no pool lies after it."""
     background: str = ""
     """A short system message, which may hold the answer itself."""
     doubt: str = ""
@@ -84,7 +86,10 @@ def read_pools(source: Source, query: str | None, check_cancelled: Callable[[], 
         is_background = messages[0].role == SYSTEM and not elements[0] and len(opening) < _LONGEST_BACKGROUND
         decided_at = max(last_user, current[-1].message)
         pools += _by_kind(Pool(current, question, decided_at, background=opening.text if is_background else ""))
-    return [replace(pool, doubt=_doubt(pool, asked, is_given=bool(query))) for pool in pools]
+    newest_at = max((pool.decided_at for pool in pools), default=0)
+    return [
+        replace(pool, doubt=_doubt(pool, asked, bool(query)), is_newest=pool.decided_at == newest_at) for pool in pools
+    ]
 
 
 class _Questions:
@@ -156,11 +161,11 @@ def _doubt(pool: Pool, asked: _Questions, is_given: bool) -> str:
         return "there are too few passages to choose among"
     if not pool.is_result and _continues_a_pattern(pool, asked):
         return "the prompt continues a pattern, so every example counts"
-    if not pool.question or not pool.question.text:
-        return "no question was found, or it is too long to match"
-    wishes = [*pool.question.request, *(pool.later.request if pool.later else ())]
+    wishes = [sentence for each in (pool.question, pool.later) if each for sentence in each.request]
     if any(map(cues.needs_whole_text, wishes)):
         return "the task needs the whole text"
+    if not pool.question or not pool.question.text:
+        return "no question was found, or it is too long to match"
     if not is_given and not pool.is_result and any(map(cues.orders_work_on_the_whole, asked.system_orders)):
         return "the system message sets a task on the whole text"
     return ""
@@ -174,12 +179,11 @@ def _continues_a_pattern(pool: Pool, asked: _Questions) -> bool:
     if any(labels[label] >= max(_REPEATS, len(texts) / 4) for line in ending for label in _LABEL.findall(line.text)):
         return True
     last_lines = (text.rpartition("\n") for text in texts)
-    endings = Counter(
-        line for _, is_split, line in last_lines if is_split and len(line) < 100 and not _is_metadata(line)
-    )
+    endings = Counter(line for _, is_split, line in last_lines if is_split and _may_be_a_label(line))
     repeated = [count for count in endings.values() if count > 1]
     return len(repeated) > 1 and sum(repeated) > len(texts) / 2
 
 
-def _is_metadata(line: str) -> bool:
-    return cues.names_material(line.partition(":")[0]) and ":" in line
+def _may_be_a_label(line: str) -> bool:
+    name, colon, _ = line.partition(":")
+    return len(line) < 100 and (not cues.names_material(name) if colon else not line.endswith("."))

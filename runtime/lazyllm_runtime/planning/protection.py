@@ -22,6 +22,8 @@ def protections(source: Source, message: Message, elements: Sequence[Element], q
     if not message.is_prunable:
         return ["its message is not to be pruned"] * len(elements)
     found = [_own_protection(source, message, each, query) for each in elements]
+    for index in (0, -1) if message.role != TOOL else ():
+        found[index] = found[index] or _not_one_of_them(elements[index], elements)
     if message.role != SYSTEM:
         return found
     start = _start_of_material(message.content, elements)
@@ -44,6 +46,14 @@ def _own_protection(source: Source, message: Message, element: Element, query: s
     if query and query in text and 2 * len(query) > len(text):
         return "it is the question"
     return _INSTRUCTION if message.role != TOOL and cues.instructs(Span.of(element.text)) else ""
+
+
+def _not_one_of_them(element: Element, elements: Sequence[Element]) -> str:
+    """Nothing but its wording tells the writer's own paragraph from the first or the last of the plain passages."""
+    if element.is_marked or element.is_record or not cues.is_the_writers_own(element.text):
+        return ""
+    alike = sum(cues.is_the_writers_own(each.text) for each in elements)
+    return "it reads as the writer's own words, unlike the others" if 3 * alike <= len(elements) else ""
 
 
 def _may_be_a_rule(element: Element, is_announced: bool) -> bool:

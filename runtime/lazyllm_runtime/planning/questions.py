@@ -31,6 +31,8 @@ class Question:
     """Every sentence around the passages that may say what is wanted."""
     earlier: str = ""
     """The question of the turn before, on which a follow-up may lean."""
+    is_asked: bool = False
+    """Whether it is worded as a question, unlike "Thanks, go on"."""
 
     def with_arguments(self, arguments: str) -> "Question":
         """For a tool's result. A call often just repeats the question."""
@@ -72,14 +74,15 @@ def question_in(content: Span, elements: Sequence[Element], any_wording: bool) -
     asked = [each for each in asked if cues.asks(each) or not cues.orders(each)] or asked
     if not asked and any_wording:
         asked = [each for each in sentences if _is_wanted(each)]
+    orders = [each.text for each in sentences if cues.needs_whole_text(each.text)]
     if not (text := " ".join(filter(None, map(_plain, asked)))):
-        return None
+        return Question("", request=tuple(orders)) if orders and any_wording else None
     if len(request) > _MOST_SENTENCES or len(text) > MAX_QUERY_CHARACTERS:
         return Question("", request=tuple(request[-_MOST_SENTENCES:]))
     parts = [part for each in asked if cues.asks(each) for part in _SECOND_QUESTION.split(_plain(each))]
     parts = [each for each in dict.fromkeys(parts) if len(content_terms(each)) > 1]
-    whole = tuple(dict.fromkeys([*filter(None, request), *map(_plain, filter(_orders_work, sentences))]))
-    return Question(text, tuple(parts) if len(parts) > 1 else (), whole)
+    whole = tuple(dict.fromkeys([*filter(None, request), *orders]))
+    return Question(text, tuple(parts) if len(parts) > 1 else (), whole, is_asked=bool(asking))
 
 
 def _asks(paragraph: Span) -> bool:
@@ -91,10 +94,6 @@ def _is_wanted(sentence: Span) -> bool:
         return True
     is_frame = cues.instructs(sentence) or cues.introduces(sentence) or _SYNTAX.search(sentence.text)
     return not is_frame and bool(content_terms(_plain(sentence)))
-
-
-def _orders_work(sentence: Span) -> bool:
-    return cues.needs_whole_text(sentence.text)
 
 
 def _plain(sentence: Span) -> str:

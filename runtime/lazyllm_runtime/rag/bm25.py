@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 # Scripts that put no space between words are taken a character at a time.
 _WORD = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u9fff]+|\w")
+_LONG_WORD = re.compile(r"\b(?:\w++(?:[-./:]\w++)++|[^\W\u0e00-\u0eff\u3040-\u9fff]{6,}+)")
 _ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|e?s|e)$")
 _STEM_LENGTH = 5
 # A few documents are too few to show that these words are common, and questions are full of them.
@@ -53,12 +54,17 @@ class WordIndex:
 
 
 def match_scores(question: str, documents: Iterable[str]) -> NDArray[np.float64]:
-    return WordIndex(map(content_terms, documents)).scores(content_terms(question))
+    return WordIndex(map(search_terms, documents)).scores(search_terms(question))
 
 
 def content_terms(text: str) -> list[str]:
     """Stemmed, and without function words."""
     return [term for word in _WORD.findall(text.casefold()) if (term := _term(word[:_LONGEST_WORD]))]
+
+
+def search_terms(text: str) -> list[str]:
+    """With each long word whole as well, since names and ids may share a stem."""
+    return [*content_terms(text), *(f"={word}" for word in _LONG_WORD.findall(text.casefold()))]
 
 
 def has_digit(word: str) -> bool:

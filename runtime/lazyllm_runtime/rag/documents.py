@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lazyllm_runtime.cache.prefix_cache import CachedPrefix
 from lazyllm_runtime.cache.recent import Recent
 from lazyllm_runtime.errors import LazyLLMError
-from lazyllm_runtime.rag.bm25 import WordIndex, content_terms
+from lazyllm_runtime.rag.bm25 import WordIndex, search_terms
 from lazyllm_runtime.rag.extension import Extender
 from lazyllm_runtime.text.prompts import PromptEncoder
 
@@ -87,11 +87,11 @@ class Collection:
         self._encoder, self.texts = encoder, texts
 
     def match_scores(self, question: str) -> list[float]:
-        return [float(each) for each in self._index.scores(content_terms(question))]
+        return [float(each) for each in self._index.scores(search_terms(question))]
 
     @cached_property
     def _index(self) -> WordIndex:
-        return WordIndex(map(content_terms, self.texts))
+        return WordIndex(map(search_terms, self.texts))
 
     @cached_property
     def token_ids(self) -> list[NDArray[np.int32]]:

@@ -77,6 +77,8 @@ def _values(text: Span) -> Iterator[_Container]:
                 stack[-1].children.append(closed)
             elif mark not in "\"'":
                 break
+        if stack and max(len(each.commas) for each in stack) >= FEWEST_ELEMENTS:
+            yield _Container("", stack[0].start, position)  # It was cut short, and has no items to choose among.
 
 
 def _inner_elements(value: _Container, text: Span) -> list[Element]:

@@ -16,6 +16,8 @@ _LONGEST_PASSAGE = 2400
 _LONGEST_ROW = 200
 _HEADING = 100
 _MOST_FRAME_LINES = 16
+_MOST_PASSED = 250
+"""Of short lines, such as the choices after a question, on the way to a line of the frame."""
 _FEWEST_ROWS = 8
 
 _FENCE = re.compile(r"^[ \t]{0,3}(?:```|~~~).*", re.MULTILINE)
@@ -93,14 +95,16 @@ def _without_frame(text: Span, marked: set[int]) -> Span:
 def _frame(lines: list[Span], marked: set[int], from_the_end: bool) -> list[Span]:
     """The questions and instructions that are met, going inwards, before the first passage."""
     step = -1 if from_the_end else 1
-    found: list[Span] = []
+    found, passed = list[Span](), 0
     for depth, line in enumerate(lines[::step][:_MOST_FRAME_LINES]):
         sentences = line.sentences()
         is_question = len(line) <= LONGEST_QUESTION and _is_question(sentences)
-        if line.start in marked and not cues.question_label(line.text):
+        if passed > _MOST_PASSED or (line.start in marked and not cues.question_label(line.text)):
             break
-        if is_question or cues.instructs(line) or all(map(cues.introduces, sentences)) or _is_edge(line, depth):
-            found.append(line)
+        is_order = not _is_wrapped(line) and (cues.instructs(line) or all(map(cues.introduces, sentences)))
+        passed += len(line)
+        if is_question or is_order or _is_edge(line, depth):
+            found, passed = [*found, line], 0
         elif len(line) > _HEADING and not (from_the_end and follows_a_label(line)):
             if len(lines) > 2:  # Then a question that ends a paragraph is as likely to be the text's own.
                 break
@@ -113,6 +117,12 @@ def _is_question(sentences: list[Span]) -> bool:
     after = list(takewhile(lambda each: not cues.asks(each), reversed(sentences)))
     is_labelled = bool(cues.question_label(sentences[0].text))
     return is_labelled or (len(after) < len(sentences) and all(cues.orders(each) for each in after[-1:]))
+
+
+def _is_wrapped(line: Span) -> bool:
+    """Whether it goes on with the sentence of the line before."""
+    before = line.whole[max(0, line.start - 3) : line.start].replace("\r", "")
+    return line.text[0].islower() and before.endswith("\n") and before[-2:-1] not in ".?!:\n"
 
 
 def _is_edge(line: Span, depth: int) -> bool:
