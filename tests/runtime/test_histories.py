@@ -60,7 +60,7 @@ SEVERAL = "m.tool_calls and m.tool_calls | length > 1"
 @pytest.mark.parametrize(
     ("refuses", "chat", "text"),
     [
-        ("false", [*TWO_CALLS, ASKING, ASKING, RULE], "[u]q[a]fg[t]G[t]F[u]q[u]q[s]r"),
+        ("false", [*TWO_CALLS, ASKING, ASKING, RULE], "[u]q[a]fg[t]F[t]G[u]q[u]q[s]r"),
         (SEVERAL, [ASKING, *TWO_CALLS, ASKING], "[u]q[u]q[a]f[t]F[a]g[t]G[u]q"),
         (SEVERAL, [*TWO_CALLS[:2], said("tool", "F"), said("tool", "G")], "[u]q[a]f[t]F[a]g[t]G"),
         ("m.role == before", [ASKING, ASKING, said("assistant", None), ASKING], "[u]q\n\nq[a][u]q"),
@@ -68,7 +68,7 @@ SEVERAL = "m.tool_calls and m.tool_calls | length > 1"
         ("m.role in ('system', before)", [RULE, ASKING], "[u]r\n\nq"),
         ("m.role == 'assistant' and not before", [said("assistant", "hi"), ASKING], "[u]...[a]hi[u]q"),
         ("not (m.content or m.tool_calls)", [ASKING, said("assistant", None), ASKING], "[u]q[a]...[u]q"),
-        ("m.role == 'user' and before == 'tool'", [*TWO_CALLS, ASKING], "[u]q[a]fg[t]G[t]F[a]...[u]q"),
+        ("m.role == 'user' and before == 'tool'", [*TWO_CALLS, ASKING], "[u]q[a]fg[t]F[t]G[a]...[u]q"),
         ("m.role == 'tool' and not before", [result("f")], "[u]...[t]F"),
         ("m.role == 'tool' and before == 'user'", [ASKING, result("f")], "[u]q[u]<tool_response>\nF\n</tool_response>"),
         ("false", [ASKING, calling("f", arguments='{"a": ')], "[u]q[a]f{'arguments': '{\"a\": '}"),
@@ -79,12 +79,22 @@ def test_a_history_gets_only_the_changes_that_its_template_needs(encoder, refuse
     assert text_of(encoder(template(refuses)), chat) == text + "[a]"
 
 
+def test_results_written_as_text_are_in_the_order_of_their_calls(encoder):
+    text = text_of(encoder(template().replace("in messages", "in messages if m.role != 'tool'")), TWO_CALLS)
+    assert text.endswith("[u]<tool_response>\nF\n</tool_response>\n<tool_response>\nG\n</tool_response>[a]")
+
+
+def test_a_template_that_writes_only_the_first_call_gets_one_a_turn(encoder):
+    first_only = template(call="{% if loop.first %}" + NAMED + "{% endif %}")
+    assert text_of(encoder(first_only), TWO_CALLS) == "[u]q[a]f[t]F[a]g[t]G[a]"
+
+
 def test_new_ids_still_tie_results_to_their_calls(encoder):
     text = template("m.role == 'tool' and m.tool_call_id | length != 9", NAMED + "{{ call.id }} ")
     text = text_of(encoder(text.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_call_id }} ")), TWO_CALLS)
     _, _, first, second, *results, _ = text.split()
     assert first[1:] != second[1:]
-    assert results == [f"[t]G{second[1:]}", f"[t]F{first[1:]}"]
+    assert results == [f"[t]F{first[1:]}", f"[t]G{second[1:]}"]
 
 
 def test_a_template_may_need_a_tools_optional_fields_or_refuse_everything(encoder):

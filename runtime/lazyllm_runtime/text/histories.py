@@ -4,12 +4,11 @@ import hashlib
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import groupby
-from typing import Any
 
+from lazyllm_runtime.text.call_turns import Chat, callers, one_call_a_turn, results_follow
 from lazyllm_runtime.text.chat import Messages
 from lazyllm_runtime.text.tool_templates import calls_as_text, results_as_text
 
-Chat = list[dict[str, Any]]
 Repair = Callable[[Chat], Chat]
 
 _FILLER = "..."
@@ -33,33 +32,14 @@ def acceptable(messages: Messages, renders: Callable[[Messages], bool]) -> Messa
     return chat
 
 
-def _results_follow(chat: Chat) -> list[tuple[dict[str, Any], Chat]]:
-    """Each message, with the results that follow it if it makes calls."""
-    turns: list[tuple[dict[str, Any], Chat]] = []
-    for message in chat:
-        if message["role"] == "tool" and turns and turns[-1][0].get("tool_calls"):
-            turns[-1][1].append(message)
-        else:
-            turns.append((message, []))
-    return turns
-
-
-def _callers(calls: Chat, results: Chat) -> list[int]:
-    """For each result, the index of its call: by id, or else by order."""
-    by_id = {str(call.get("id")): index for index, call in enumerate(calls) if call.get("id")}
-    if len(by_id) < len(calls):  # Some clients give every call the same id, or none.
-        by_id = {}
-    return [by_id.get(str(each.get("tool_call_id")), min(place, len(calls) - 1)) for place, each in enumerate(results)]
-
-
 def _with_ids(chat: Chat) -> Chat:
     """Mistral's templates want ids of nine characters, and others a name on each result."""
     found: Chat = []
-    for message, results in _results_follow(chat):
+    for message, results in results_follow(chat):
         given = message.get("tool_calls") or []
         calls = [call | {"id": _id(call.get("id"), f"{len(found)}.{index}")} for index, call in enumerate(given)]
         found.append(message | {"tool_calls": calls} if calls else message)
-        for result, index in zip(results, _callers(given, results), strict=True):
+        for result, index in zip(results, callers(given, results), strict=True):
             found.append({"name": calls[index]["function"]["name"], **result, "tool_call_id": calls[index]["id"]})
     return found
 
@@ -68,19 +48,6 @@ def _id(given: object, place: str) -> str:
     if isinstance(given, str) and len(given) == _ID_LENGTH and given.isalnum():
         return given
     return hashlib.sha256(place.encode()).hexdigest()[:_ID_LENGTH]
-
-
-def _one_call_a_turn(chat: Chat) -> Chat:
-    """For Llama 3's templates. Each call is followed by its own result."""
-    found: Chat = []
-    for message, results in _results_follow(chat):
-        calls = message.get("tool_calls") or []
-        turns = [[{"role": message["role"], "content": "", "tool_calls": [call]}] for call in calls[1:]]
-        turns.insert(0, [message | {"tool_calls": calls[:1]} if calls else message])
-        for result, index in zip(results, _callers(calls, results), strict=True):
-            turns[index].append(result)
-        found += (each for turn in turns for each in turn)
-    return found
 
 
 def _tools_as_text(chat: Chat) -> Chat:
@@ -129,11 +96,11 @@ def _no_empty_turns(chat: Chat) -> Chat:
 
 
 _REPAIRS: Sequence[Repair] = (
-    *(_one_call_a_turn, _with_ids, _tools_as_text, _later_system_as_user, _system_as_user),
+    *(one_call_a_turn, _with_ids, _tools_as_text, _later_system_as_user, _system_as_user),
     *(_user_first, _merged, _reply_before_user, _no_empty_turns),
 )
 """In the order in which they apply."""
 _LEAST_WANTED_FIRST: Sequence[Repair] = (
     *(_tools_as_text, _system_as_user, _user_first, _reply_before_user, _no_empty_turns),
-    *(_later_system_as_user, _merged, _one_call_a_turn, _with_ids),
+    *(_later_system_as_user, _merged, one_call_a_turn, _with_ids),
 )

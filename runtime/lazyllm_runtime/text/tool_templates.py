@@ -10,6 +10,7 @@ from typing import Any
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.files import MAX_LINE_CHARACTERS, parse_json
 from lazyllm_runtime.results import ToolCall
+from lazyllm_runtime.text.call_turns import in_call_order, one_call_a_turn
 from lazyllm_runtime.text.chat import Messages
 from lazyllm_runtime.text.tool_calls import CLOSING_TAG, OPENING_TAG, ToolCallParser
 from lazyllm_runtime.text.tools import HERMES, LLAMA_3, checked_json
@@ -42,6 +43,10 @@ class ToolTemplate:
         called = with_result or rendered([asking, calling, asking], tools)
         self._defines, self._writes_calls = "probed_tool" in defined, _PROBE.name in called
         self._writes_results = "probed_result" in with_result
+        second = {**call, "id": "987654321", "function": {"name": "probed_second", "arguments": _PROBE.arguments}}
+        after = [result, {**result, "tool_call_id": second["id"]}] if with_result else [asking]
+        several = rendered([asking, {**calling, "tool_calls": [call, second]}, *after], tools)
+        self._drops_calls = self._writes_calls and bool(several) and "probed_second" not in several
         self._has_system = "probed_rule" in rendered([{"role": "system", "content": "probed_rule"}, asking], None)
         self.call_format: str | None
         if self._writes_calls:
@@ -53,6 +58,7 @@ class ToolTemplate:
     def adapted(self, messages: Messages, tools: Tools) -> tuple[Messages, Tools | None]:
         """What to give the template."""
         chat = [_with_parsed_calls(each, f"chat message {index}") for index, each in enumerate(messages)]
+        chat = one_call_a_turn(chat) if self._drops_calls else in_call_order(chat)
         chat = chat if self._writes_calls else [calls_as_text(each) for each in chat]
         chat = chat if self._writes_results else results_as_text(chat)
         if self._defines or not tools:
