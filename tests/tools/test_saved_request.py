@@ -27,6 +27,21 @@ def test_tools_are_used_and_calls_are_printed(run):
     assert json.loads(run(request, as_json=True))["tool_calls"] == [{"name": "clock", "arguments": {}}]
 
 
+@pytest.mark.parametrize(
+    ("request_", "is_noted"),
+    [
+        ({"tools": TOOLS, "tool_choice": "required"}, True),
+        ({"response_format": {"type": "json_object"}}, True),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "clock"}}, "max_tokens": 99}, False),
+        ({"response_format": {"type": "text"}}, False),
+    ],
+)
+def test_a_call_or_json_that_is_cut_short_gets_a_note(roomy_bundle, tmp_path, capsys, request_, is_noted):
+    (tmp_path / "request.json").write_text(json.dumps({"messages": CHAT, "max_tokens": 1} | request_))
+    run_prompt(roomy_bundle, messages=tmp_path / "request.json", threads=1)
+    assert ("cut short" in capsys.readouterr().err) == is_noted
+
+
 def test_options_are_used_and_flags_win(run, roomy_bundle):
     llm, chat = LLM(roomy_bundle, threads=1), [{"role": "system", "content": "Be brief."}, *CHAT]
     request = {"temperature": 1, "seed": 3, "top_k": -1, "logit_bias": {"9": 4}, "max_completion_tokens": 5}

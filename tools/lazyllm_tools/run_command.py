@@ -11,6 +11,7 @@ from typer import Option
 from lazyllm_runtime import Completion, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
+from lazyllm_runtime.decoding.grammar import response_schema
 from lazyllm_runtime.engine.observer import UNOBSERVED
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.files import read_text
@@ -127,8 +128,20 @@ def run_prompt(
                 print(chunk.text, end="", flush=True)
             if chunk.completion:
                 print(as_json_line(chunk.completion) if as_json else _calls_as_lines(chunk.completion), flush=True)
+            if chunk.completion and chunk.completion.finish_reason == "length" and _is_structured(options):
+                count = len(chunk.completion.token_ids)
+                print(
+                    f"note: the answer was cut short at {count} tokens, so a call or JSON in it may be incomplete; "
+                    "raise --max-new-tokens if the context has room",
+                    file=sys.stderr,
+                )
             if chunk.completion and explain:
                 write_explanation(explain, model, depths, chunk.completion, str(chosen or "default"))
+
+
+def _is_structured(options: RequestOptions) -> bool:
+    may_call = bool(options.get("tools")) and options.get("tool_choice") != "none"
+    return may_call or response_schema(options.get("response_format")) is not None
 
 
 def _described(preview: Preview) -> str:
