@@ -12,6 +12,7 @@ REQUEST_HINTS = frozenset(
         *("id_slot", "n_cache_reuse", "n_keep", "keep_alive"),
         # Speed and scheduling
         *("service_tier", "priority", "prediction", "speculative.n_max", "speculative.n_min", "speculative.p_min"),
+        "guided_decoding_backend",
         # How much to think and to say
         *("reasoning_effort", "reasoning", "reasoning_format", "include_reasoning", "thinking", "verbosity"),
         # Extra figures in the reply
@@ -46,6 +47,8 @@ SWITCHED_OFF: dict[str, list[Any]] = {
     "parallel_tool_calls": [False, True],
     "modalities": [["text"]],
     "extra_body": [{}],
+    "safe_prompt": [False],  # Mistral's
+    "think": [False],  # Ollama's
     # vLLM's
     "min_tokens": [0],
     "stop_token_ids": [[]],
@@ -85,6 +88,11 @@ def is_harmless(path: str, value: object) -> bool:
     if owner and (name in NESTED_HINTS or value in ([], {})):
         return True
     return any(type(value) is type(each) and value == each for each in SWITCHED_OFF.get(path, ()))
+
+
+def is_thought(part: object) -> bool:
+    """A part of an earlier reply in which another server showed its model's thinking."""
+    return isinstance(part, Mapping) and part.get("type") in ("thinking", "redacted_thinking")
 
 
 def without_hints(fields: Mapping[str, Any]) -> dict[str, Any]:

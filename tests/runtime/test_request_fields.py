@@ -32,6 +32,7 @@ def read(llm):
         {"store": True, "prediction": {"content": "Hi"}, "stream_options": {"include_obfuscation": True}},
         {**CACHED, "thinking": {"type": "disabled"}, "provider_specific_fields": {}, "user": "someone"},
         {"cache_prompt": True, "id_slot": -1, "timings_per_token": True, "mirostat": 0, "mirostat_tau": 5.0},
+        {"guided_decoding_backend": "xgrammar", "safe_prompt": False, "think": False},
         {"priority": 1, "request_id": "a", "bad_words": [], "spaces_between_special_tokens": True},
     ],
 )
@@ -51,6 +52,15 @@ def test_hints_within_messages_and_tools_are_dropped(read):
     assert flattened([image], "it", True)[1] == [{"type": "image_url", "image_url": {"url": "data:", "detail": "high"}}]
 
 
+def test_thinking_parts_are_dropped_and_a_result_may_be_null(read, llm):
+    def chat(parts, result):
+        reply = {"role": "assistant", "content": [*parts, {"type": "text", "text": "a"}]}
+        return [ASKING, reply, {"role": "tool", "content": result}]
+
+    given = chat([{"type": "thinking", "thinking": "Hm.", "signature": "s"}, {"type": "redacted_thinking"}], None)
+    assert llm.tokenize(read(messages=given).prompts[0]) == llm.tokenize(given) == llm.tokenize(chat([], ""))
+
+
 def test_a_refusal_and_reasoning_come_back_as_history(read, llm):
     def tokens(**reply):
         return llm.tokenize(read(messages=[ASKING, {"role": "assistant", **reply}]).prompts[0])
@@ -63,6 +73,7 @@ def test_a_refusal_and_reasoning_come_back_as_history(read, llm):
 @pytest.mark.parametrize(
     ("change", "param"),
     [
+        ({"safe_prompt": True}, "safe_prompt"),
         ({"mirostat": 2}, "mirostat"),
         ({"bad_words": ["a"]}, "bad_words"),
         ({"web_search_options": {}}, "web_search_options"),

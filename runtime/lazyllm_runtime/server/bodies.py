@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     WrapValidator,
     field_validator,
     model_validator,
@@ -20,7 +21,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.files import parse_json
-from lazyllm_runtime.hints import SWITCHED_OFF, is_harmless
+from lazyllm_runtime.hints import SWITCHED_OFF, is_harmless, is_thought
 from lazyllm_runtime.request_maker import MAX_ANSWERS
 from lazyllm_runtime.server.api_errors import ApiError, unsupported
 from lazyllm_runtime.text.chat import MAX_MESSAGES
@@ -115,9 +116,11 @@ class Message(_Body):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _as_parts(cls, content: Any) -> Any:
+    def _as_parts(cls, content: Any, info: ValidationInfo) -> Any:
         if not isinstance(content, str | list):
             raise PydanticCustomError("must_be", "a string")
+        if isinstance(content, list) and info.data.get("role") == "assistant":
+            return [each for each in content if not is_thought(each)]
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 

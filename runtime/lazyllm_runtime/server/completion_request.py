@@ -140,7 +140,7 @@ def _part(part: Part, name: str, manifest: Manifest) -> dict[str, Any]:
 def _messages(messages: Sequence[Message], manifest: Manifest) -> list[dict[str, Any]]:
     found = []
     for index, message in enumerate(messages):
-        if message.content is None and message.role != "assistant":
+        if message.content is None and message.role not in ("assistant", "tool"):
             raise missing(f"messages[{index}].content")
         calls = [
             call.model_dump(include={"id": True, "type": True, "function": {"name", "arguments"}}, exclude_none=True)

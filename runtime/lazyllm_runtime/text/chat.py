@@ -14,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lazyllm_runtime.errors import LazyLLMError, require_flag
+from lazyllm_runtime.hints import is_thought
 from lazyllm_runtime.text.content_parts import Part, as_parts, flattened, has_image
 
 Messages = Sequence[Mapping[str, Any]]
@@ -31,9 +32,11 @@ def normalised_messages(messages: Messages, takes_images: bool) -> list[dict[str
 
 
 def checked_messages(messages: Messages) -> list[dict[str, Any]]:
-    """An assistant's message may have no content."""
+    """An assistant's message or a tool's result may have no content."""
     for index, message in enumerate(messages):
-        is_reply = isinstance(message, Mapping) and (message.get("role") == "assistant" or message.get("tool_calls"))
+        is_reply = isinstance(message, Mapping) and (
+            message.get("role") in ("assistant", "tool") or message.get("tool_calls")
+        )
         for field in ("role",) if is_reply and message.get("content") is None else ("role", "content"):
             if not isinstance(message, Mapping) or not isinstance(message.get(field), str):
                 raise LazyLLMError(f"chat message {index} needs a string {field!r}")
@@ -57,7 +60,10 @@ def split_off_images(messages: Messages, takes_images: bool) -> tuple[Messages, 
     plain, images = [], []
     for index, message in enumerate(messages):
         if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
-            text, own = flattened(message["content"], f"chat message {index}", takes_images)
+            parts = [
+                each for each in message["content"] if not (message.get("role") == "assistant" and is_thought(each))
+            ]
+            text, own = flattened(parts, f"chat message {index}", takes_images)
             message = {**message, "content": text}
             images += own
         plain.append(message)
