@@ -26,7 +26,7 @@ _UNDERSTOOD = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "fan_in_fan_out"),
     # These matter only in training, or with a setting that is refused.
     *("task_type", "peft_version", "auto_mapping", "inference_mode", "lora_dropout", "runtime_config"),
-    *("megatron_core", "qalora_group_size", "eva_config"),
+    *("megatron_core", "qalora_group_size", "eva_config", "lora_dtype"),
 }
 _DESCRIPTIVE = re.compile(
     r"^(_|unsloth|axolotl|llama_?factory|wandb|mlflow|loraplus)|(^|_)("
@@ -37,7 +37,8 @@ _DESCRIPTIVE = re.compile(
 """Keys that other tools add to say how it was made. Any other may be a later PEFT's, and change the result."""
 _PLAIN_STARTS = True, False, None, "gaussian", "eva", "orthogonal"
 """The others, such as PiSSA, also change the base weights."""
-_FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<side>[AB])(\.weight)?")
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<side>[AB])(\.default)?(\.weight)?")
+"""A raw state_dict still has the adapter's name in its keys."""
 _PREFIX = "base_model.model."
 
 
@@ -88,8 +89,8 @@ class Adapter:
             name = stored.removeprefix(_PREFIX)
             if factor := _FACTOR.fullmatch(name):
                 self._factors.setdefault(f"{factor['module']}.weight", {})[factor["side"]] = tensor
-            else:
-                self._replacements[name.replace(".base_layer.", ".")] = tensor
+            elif ".original_module." not in name:  # A raw state_dict has it beside its trained copy.
+                self._replacements[name.replace(".base_layer.", ".").replace(".modules_to_save.default.", ".")] = tensor
         self._model = weightless_model(config, torch.float32, "eager")
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         if not (changed := [*self._factors, *self._replacements]):

@@ -6,7 +6,7 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from lazyllm_export import checkpoint as checkpoint_module
@@ -115,9 +115,23 @@ def test_what_is_not_plain_lora_is_refused_by_name(base, tmp_path, config, chang
         merged_logits(tmp_path / "adapter")
 
 
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_raw_state_dict_is_merged(base, tmp_path, is_whole):
+    folder, config = (
+        tmp_path / "adapter",
+        LoraConfig(target_modules=["q_proj", "embed_tokens"], modules_to_save=["norm"]),
+    )
+    expected = make_adapter(base, folder, config)
+    state = PeftModel.from_pretrained(load_model(base), folder).state_dict()
+    kept = {name: each.clone() for name, each in state.items() if is_whole or ".default" in name}
+    save_file(kept, folder / "adapter_model.safetensors")
+    np.testing.assert_allclose(merged_logits(folder), expected, atol=1e-4)
+
+
 def test_keys_that_only_describe_the_training_are_passed_over(base, tmp_path):
     expected = make_adapter(base, tmp_path / "adapter", LoraConfig(**ATTENTION))
     keys = "unsloth_training_method unsloth_fixed training_args trained_by transformers_version _commit_hash notes"
+    keys += " lora_dtype"
     edit_json(tmp_path / "adapter" / "adapter_config.json", **dict.fromkeys(keys.split(), "some"), loraplus_lr_ratio=16)
     np.testing.assert_allclose(merged_logits(tmp_path / "adapter"), expected, atol=1e-4)
     assert [each.name for each in fields(LoraConfig) if _DESCRIPTIVE.search(each.name)] == ["peft_version"]
