@@ -72,6 +72,8 @@ def test_a_schema_from_the_wild_is_enforced(schema, fits, misfits):
         ({"pattern": "[a"}, "unclosed character class"),
         ({"propertyNames": {"maxLength": 1}}, "propertyNames"),
         ({"minimum": 10**400}, r"beyond 10\^18"),
+        (INTEGER | {"minimum": 10**18}, r"beyond 10\^18"),
+        (INTEGER | {"exclusiveMaximum": 1 - 10**18}, r"beyond 10\^18"),
         ({"enum": [1, 2**53 + 1]}, "9007199254740993 is too large"),
         (reduce(lambda inner, _: {"items": inner}, range(600), {}), "recursion|nested too deeply"),
     ],
@@ -79,6 +81,13 @@ def test_a_schema_from_the_wild_is_enforced(schema, fits, misfits):
 def test_a_refusal_gives_the_cause(schema, cause):
     with pytest.raises(LazyLLMError, match=cause):
         allows(schema, "")
+
+
+@pytest.mark.parametrize("faulty", [{"pattern": "[a"}, {"const": 2**53 + 1}])
+def test_a_refusal_names_the_tool(faulty):
+    tools = ToolUse({"a": {}, "b": {"properties": {"x": faulty}}, "c": {}}, True, True, HERMES)
+    with pytest.raises(LazyLLMError, match="in the tool 'b', the schema"):
+        allows(INTEGER, "", tools=tools)
 
 
 @pytest.mark.parametrize("special", [False, True])

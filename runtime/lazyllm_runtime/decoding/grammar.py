@@ -66,7 +66,20 @@ def compile_grammar(vocabulary: Vocabulary, response_format: object, tools: Tool
     if tools is None or not (tools.required or answer):
         return answer
     with blaming("tools"):
-        return _compile(vocabulary, _calls_grammar(vocabulary, tools, None if tools.required else schema))
+        try:
+            return _compile(vocabulary, _calls_grammar(vocabulary, tools, None if tools.required else schema))
+        except LazyLLMError:
+            _require_each_alone(vocabulary, tools)
+            raise
+
+
+def _require_each_alone(vocabulary: Vocabulary, tools: ToolUse) -> None:
+    """To name the tool that is at fault."""
+    for name, parameters in tools.callable.items():
+        try:
+            _compile(vocabulary, f"start: {_json_rule({'type': 'object', **parameters})}")
+        except LazyLLMError as error:
+            raise LazyLLMError(f"in the tool {name!r}, {error}") from None
 
 
 def _compile(vocabulary: Vocabulary, lark: str) -> Grammar:

@@ -69,8 +69,8 @@ def _within_reach(keyword: str, value: Any) -> Any:
 
 def _rounded_down(bound: float, is_exclusive: bool) -> float:
     """llguidance reads numbers as doubles, and the nearest may lie outside the range."""
-    if bound < -_LARGEST_BOUND:
-        raise LazyLLMError("the schema allows only numbers beyond 10^18, which cannot be enforced")
+    if bound <= -_LARGEST_BOUND or float(bound) == -_LARGEST_BOUND:
+        raise LazyLLMError("the schema allows only numbers near or beyond 10^18, which cannot be enforced")
     is_outside = abs(bound) > _EXACT and (is_exclusive or float(bound) > bound)
     return int(math.nextafter(bound, -math.inf)) if is_outside else bound
 
@@ -81,7 +81,7 @@ def _require_exact(value: Any) -> None:
         for each in value.values() if isinstance(value, dict) else value:
             _require_exact(each)
     elif isinstance(value, int | float) and abs(value) > _EXACT and value != _as_written(value):
-        raise LazyLLMError(f"the schema's constant {str(value)[:40]} is too large to enforce; make it a string")
+        raise LazyLLMError(f"the schema's constant {str(value)[:40]} is too large to enforce exactly; make it a string")
 
 
 def _as_written(number: float) -> int:
