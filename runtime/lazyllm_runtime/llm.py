@@ -171,7 +171,14 @@ class LLM:
         """As `stream`, for `async for`. Bad arguments raise at the first chunk."""
         if "cancel" in options:
             raise LazyLLMError("an async request takes no cancel event; cancel its task")
-        generation = await asyncio.to_thread(self._model.generation, prompt, max_new_tokens, policy, **options)
+        left = threading.Event()
+        try:
+            generation = await asyncio.to_thread(
+                self._model.generation, prompt, max_new_tokens, policy, left, **options
+            )
+        except asyncio.CancelledError:
+            left.set()  # Or its thread would go on planning.
+            raise
         async with aclosing(self._model.engine.astream([generation])) as chunks:
             async for _, chunk in chunks:
                 yield chunk

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lazyllm_runtime.planning.structure.brackets import string_values
 from tests.passages import ANSWER, PASSAGES, QUESTION, chat, numbered
 from tests.planners import POLICY, TEMPLATES, Planning, call, result
 
@@ -95,3 +96,7 @@ def test_an_agents_prompt_stays_whole_and_its_past_stays_put(planning, generator
             assert json.loads(listed.replace('\\"', '"'))
         assert {each for each in _dropped(found) if each[0] < len(messages) - 2} == before
         before = _dropped(found)
+
+
+def test_half_of_a_surrogate_pair_in_a_calls_arguments_is_not_passed_on():
+    assert string_values(r'{"query": "well \ud83d"}') == ["well ?"]

@@ -25,6 +25,7 @@ ASKING = {
     "before rules": chat(f"{NOTES}\n\n{QUESTION}\n\n{RULES}"),
     "on one line with rules": chat(f"{NOTES}\n\n{QUESTION} {RULES}"),
     "after system passages": chat(QUESTION, system=f"{RULES}\n\n{NOTES}"),
+    "before system passages": [*chat(QUESTION), {"role": "system", "content": f"Use these notes.\n\n{NOTES}"}],
     "first of two turns": chat(QUESTION, "Send me the notes.", f"Here you go.\n\n{NOTES}"),
     "as LangChain asks": chat(
         "You are an assistant for question-answering tasks. Use the following pieces of retrieved context to answer. "

@@ -78,7 +78,7 @@ def read_pools(source: Source, query: str | None, check_cancelled: Callable[[], 
                 question = (question or Question("")).with_arguments(message.arguments)
             later = newest if user < last_user else None
             pools += _by_kind(Pool(candidates, question, index, later, is_result=message.role == TOOL))
-        elif index <= last_user or last_user < 0:
+        elif index <= last_user or last_user < 0 or message.role == SYSTEM:
             current += candidates
     if current:
         question = newest or (_open_line(messages[0]) if is_plain and current[0].element.is_record else None)

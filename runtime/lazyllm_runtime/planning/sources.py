@@ -4,6 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -12,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from lazyllm_runtime.cache.prefix_cache import shared_length
+from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.options import ChatOptions
 from lazyllm_runtime.planning.spans import Span
 from lazyllm_runtime.planning.turns import ASSISTANT, SYSTEM, TOOL, USER, TurnSplitter
@@ -101,12 +103,13 @@ class _Chat(Source):
     @cached_property
     def messages(self) -> list[Message]:
         found: list[Message] = []
-        calls: dict[object, str] = {}
+        calls, of_every_call = dict[str, str](), ""
         for message in self._encoder.normalised(self._sent):
             if own := message.get("tool_calls"):
                 calls = {str(call.get("id", place)): _arguments(call) for place, call in enumerate(own)}
+                of_every_call = " ".join(calls.values())
             role = _ROLES.get(message["role"], USER)
-            arguments = calls.get(str(message.get("tool_call_id")), " ".join(calls.values())) if role == TOOL else ""
+            arguments = calls.get(str(message.get("tool_call_id")), of_every_call) if role == TOOL else ""
             is_being_written = role == ASSISTANT and len(found) == len(self._sent) - 1
             is_prunable = message.get("prune") is not False and not is_being_written
             found.append(Message(role, Span.of(message.get("content") or ""), is_prunable, arguments))
@@ -116,9 +119,10 @@ class _Chat(Source):
         return self._encoder.encode(self._edited(removals), self._reply_start, self._chat)
 
     def length_through(self, index: int) -> int:
-        if index == len(self._sent) - 1:
-            return len(self.token_ids)
-        return len(self._encoder.encode(self._sent[: index + 1], self._reply_start, self._chat))
+        if index < len(self._sent) - 1:
+            with suppress(LazyLLMError):  # If the template refuses it, it was never sent.
+                return len(self._encoder.encode(self._sent[: index + 1], self._reply_start, self._chat))
+        return len(self.token_ids)
 
     @property
     def has_unprunable_message(self) -> bool:

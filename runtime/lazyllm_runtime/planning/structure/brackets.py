@@ -129,4 +129,5 @@ def _prose(strings: list[str]) -> str:
 
 
 def _unescaped(text: str) -> str:
-    return _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text).replace("\\'", "'")
+    plain = _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text).replace("\\'", "'")
+    return plain.encode(errors="replace").decode()  # An escape may spell half of a surrogate pair.
