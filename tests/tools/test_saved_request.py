@@ -43,10 +43,10 @@ def test_a_call_or_json_that_is_cut_short_gets_a_note(roomy_bundle, tmp_path, ca
 
 
 def test_options_are_used_and_flags_win(run, roomy_bundle):
-    llm, chat = LLM(roomy_bundle, threads=1), [{"role": "system", "content": "Be brief."}, *CHAT]
+    llm, chat = LLM(roomy_bundle, threads=1), [{"role": "system", "content": "Be brief.", "prune": False}, *CHAT]
     request = {"temperature": 1, "seed": 3, "top_k": -1, "logit_bias": {"9": 4}, "max_completion_tokens": 5}
     request |= {"policy": "paper", "logprobs": True, "top_logprobs": 2, "model": "any", "n": 1, "verbosity": "low"}
-    request["messages"] = [chat[0] | {"role": "developer", "prune": False}, *CHAT]
+    request["messages"] = [chat[0] | {"role": "developer"}, *CHAT]
     for flags, length, seed in ({}, 5, 3), ({"max_new_tokens": 7, "seed": 4}, 7, 4):
         found = json.loads(run(request, as_json=True, **flags))
         expected = llm.generate(chat, length, "paper", temperature=1, seed=seed, logit_bias={9: 4})

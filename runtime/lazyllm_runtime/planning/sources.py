@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -145,10 +145,9 @@ class _Chat(Source):
             other = np.array(self._encoder.encode(messages, self._reply_start, chat))
             return shared_length(given, other), len(given) - shared_length(given[::-1], other[::-1])
 
-        def place_of(index: int) -> tuple[int, int]:
-            return differing(
-                [*messages[:index], {**messages[index], "content": "~"}, *messages[index + 1 :]], self._chat
-            )
+        def extent(indices: Collection[int]) -> tuple[int, int]:
+            blanked = [{**each, "content": "~"} if index in indices else each for index, each in enumerate(messages)]
+            return differing(blanked, self._chat)
 
         first = differing(messages, self._chat | {"tools": None})[1] if self._chat.get("tools") else 0
         marked = [index for index, each in enumerate(messages) if each.get("prune") is False]
@@ -157,8 +156,8 @@ class _Chat(Source):
         ends = np.cumsum([0, *(len(str(each.get("content"))) for each in messages)])
         gaps = [ends[after] - ends[before + 1] for before, after in pairwise([-1, *marked, len(messages)])]
         widest = int(np.argmax(gaps))  # The cuts work there.
-        first = max(first, place_of(marked[widest - 1])[1]) if widest else first
-        return first, len(given) - place_of(marked[widest])[0] if widest < len(marked) else 0
+        first = max(first, extent(set(marked[:widest]))[1]) if widest else first
+        return first, len(given) - extent(set(marked[widest:]))[0] if widest < len(marked) else 0
 
     def _edited(self, removals: Removals) -> Messages:
         return [
