@@ -16,7 +16,7 @@ REWORDED = "How far down does the monks' shaft go?"
 
 @pytest.fixture
 def reranker():
-    return KnowingReranker({REWORDED: ANSWER, QUESTION: ANSWER, "Marlow Abbey. How deep": ANSWER, "gate code": "4471"})
+    return KnowingReranker({REWORDED: ANSWER, QUESTION: ANSWER, "Marlow Abbey. How deep": ANSWER})
 
 
 @pytest.fixture
@@ -40,9 +40,9 @@ def test_a_short_follow_up_is_read_with_the_turn_before(planning):
     assert (found.route, ANSWER in found.text) == ("passages", True)
 
 
-def test_no_passage_is_needed_if_the_system_message_has_the_answer(planning):
+def test_no_passage_is_read_if_the_system_message_has_the_answer(planning, reranker):
     found = planning(chat(f"{NOTES}\n\nWhat is the gate code?", system="You guard a house. The gate code is 4471."))
-    assert sum(found.kept) == 1
+    assert (found.route, reranker.read) == ("cuts", [])
 
 
 @pytest.mark.parametrize(

@@ -83,10 +83,11 @@ def _among_passages(
 ) -> Choice:
     if len(question.parts) > _MOST_PARTS:
         return Choice(reasons, "it asks many questions")
-    rivals = _with_the_system_message(pool, question, passages)
+    if _matches_best(pool.background, question, passages):
+        return Choice(reasons, "the question is on the system message, so scores would say nothing")
     parts = [Question(each, earlier=question.earlier) for each in question.parts] or [question]
-    judgements = [scorer.judge(each, rivals, scoring) for each in parts]
-    chances = np.max([each.chances for each in judgements], axis=0)[: len(reasons)]
+    judgements = [scorer.judge(each, passages, scoring) for each in parts]
+    chances = np.max([each.chances for each in judgements], axis=0)
     doubt = next((each.doubt for each in judgements if each.doubt), "") or _comparing(question, passages, chances)
     for index, reason in _named_outright(question, passages, judgements):
         reasons[index] = reasons[index] or reason
@@ -94,14 +95,10 @@ def _among_passages(
     return Choice(reasons, doubt, chances, sizes, scorer.most_kept)
 
 
-def _with_the_system_message(pool: Pool, question: Question, passages: Passages) -> Passages:
-    """If the answer is there, no passage matches, and yet there is no doubt."""
+def _matches_best(text: str, question: Question, passages: Passages) -> bool:
     asked = set(content_terms(question.text))
-    shared = asked.intersection(content_terms(pool.background))
-    has_the_answer = len(shared) > 1 and passages.weight(shared) / passages.weight(asked) > max(
-        0.5, *passages.coverage(asked)
-    )
-    return Passages([*passages.texts, pool.background]) if has_the_answer else passages
+    shared = asked.intersection(content_terms(text))
+    return len(shared) > 1 and passages.weight(shared) / passages.weight(asked) > max(0.5, *passages.coverage(asked))
 
 
 def _comparing(question: Question, passages: Passages, chances: Floats) -> str:
@@ -113,7 +110,7 @@ def _comparing(question: Question, passages: Passages, chances: Floats) -> str:
 
 def _named_outright(question: Question, passages: Passages, judgements: list[Judgement]) -> list[tuple[int, str]]:
     count = len(passages.texts)
-    found = [(int(each.chances[:count].argmax()), "it is the best match") for each in judgements]
+    found = [(int(each.chances.argmax()), "it is the best match") for each in judgements]
     rare = {term for term in content_terms(question.text) if len(term) > 4 and has_digit(term)}
     rare = {term for term in rare if passages.index.holders(term) <= max(2, count / 4)}
     found += [
