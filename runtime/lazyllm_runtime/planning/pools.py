@@ -84,6 +84,7 @@ def read_pools(source: Source, query: str | None, check_cancelled: Callable[[], 
         question = newest or (_open_line(messages[0]) if is_plain and current[0].element.is_record else None)
         opening = messages[0].content
         is_background = messages[0].role == SYSTEM and not elements[0] and len(opening) < _LONGEST_BACKGROUND
+        is_background = is_background and question is not asked.in_system
         decided_at = max(last_user, current[-1].message)
         pools += _by_kind(Pool(current, question, decided_at, background=opening.text if is_background else ""))
     newest_at = max((pool.decided_at for pool in pools), default=0)
@@ -101,18 +102,18 @@ class _Questions:
             if message.role == USER:
                 self._previous_user[index], previous = previous, index
         systems = [index for index, each in enumerate(messages) if each.role == SYSTEM][:_REPEATS]
-        self._in_system = next(filter(None, map(self._own, systems)), None)
+        self.in_system = next(filter(None, map(self._own, systems)), None)
         self.system_orders = [each.text for index in systems for part in self.frame(index) for each in part.sentences()]
 
     def by(self, user: int) -> Question | None:
         """The user may have asked before sending the passages."""
         if user < 0:
-            return self._in_system
+            return self.in_system
         previous = self._previous_user[user]
         own, earlier = self._own(user), self._own(previous) if previous >= 0 else None
         if own:
             return replace(own, earlier=earlier.text if earlier else "")
-        return earlier if earlier and not self._elements[previous] else self._in_system
+        return earlier if earlier and not self._elements[previous] else self.in_system
 
     def frame(self, index: int) -> list[Span]:
         parts = self.messages[index].content.around(each.span for each in self._elements[index])
