@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import PureWindowsPath
 from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 import ml_dtypes
 import numpy as np
@@ -46,6 +46,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 @dataclass(frozen=True)
 class ModelShape:
+    """Where layers differ, it has the most heads of any, and the KV heads and head size of the widest KV cache."""
+
     layers: int
     hidden_size: int
     heads: int
@@ -55,6 +57,12 @@ class ModelShape:
     max_context: int
 
 
+class Heads(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+
+
 @dataclass(frozen=True)
 class Attention:
     scale: float
@@ -62,6 +70,10 @@ class Attention:
     """0 for none, like the next."""
     sliding_window: int
     """How many positions a token sees, its own included."""
+    sinks: tuple[float, ...] = field(default_factory=tuple)
+    """Empty, or a logit for each head, which joins the softmax and has no value."""
+    heads: tuple[int, ...] = field(default_factory=tuple)
+    """Empty if they are the model's, or else the fields of `Heads`."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +200,14 @@ class Manifest:
     def runs_as(self) -> str:
         return self.quantisation.name if self.quantisation else self.dtype
 
+    @property
+    def query_width(self) -> int:
+        """The most numbers in a token's queries, in any layer."""
+        return max(each.heads * each.head_size for each in map(self.heads_of, range(self.shape.layers)))
+
+    def heads_of(self, layer: int) -> Heads:
+        return Heads(*self.attention[layer].heads or (self.shape.heads, self.shape.kv_heads, self.shape.head_size))
+
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_NAME, **asdict(self)}, indent=1) + "\n"
 
@@ -238,6 +258,8 @@ def _typed(value: Any, kind: Any, name: str) -> Any:
     if get_origin(kind) is UnionType:  # X | None
         return None if value is None else _typed(value, get_args(kind)[0], name)
     container = dict if is_dataclass(kind) else get_origin(kind) or kind
+    if container is tuple:
+        return tuple(_typed(value, list[get_args(kind)[0]], name))  # type: ignore[misc]
     if type(value) is not container:
         raise ValueError(f"{name} is {'missing' if value is None else reprlib.repr(value)}")
     if isinstance(kind, type) and is_dataclass(kind):
@@ -285,9 +307,24 @@ def _check_values(manifest: Manifest) -> None:
     if len(manifest.attention) != manifest.shape.layers and (manifest.attention or manifest.format_version > 1):
         raise ValueError(f"layers is {manifest.shape.layers}, but attention describes {len(manifest.attention)}")
     for each in manifest.attention:
-        if not (0 < each.scale < math.inf and 0 <= each.softcap < math.inf and 0 <= each.sliding_window <= 2**24):
+        if not _is_possible(each, manifest.shape):
             raise ValueError(f"attention includes {each}")
     for stored in manifest.files.values():
         # Windows's rules are the stricter: both slashes and a drive letter lead elsewhere.
         if stored.name in ("", "..") or "\0" in stored.name or PureWindowsPath(stored.name).name != stored.name:
             raise ValueError(f"{MANIFEST_NAME} names {stored.name!r}, which is outside the folder")
+
+
+def _is_possible(attention: Attention, shape: ModelShape) -> bool:
+    if len(attention.heads) not in (0, len(Heads._fields)) or not all(0 < size <= 2**24 for size in attention.heads):
+        return False
+    own = Heads(*attention.heads) if attention.heads else shape
+    return (
+        0 < attention.scale < math.inf
+        and 0 <= attention.softcap < math.inf
+        and 0 <= attention.sliding_window <= 2**24
+        and own.heads <= shape.heads
+        and own.kv_heads * own.head_size <= shape.kv_heads * shape.head_size
+        and len(attention.sinks) in (0, own.heads)
+        and all(map(math.isfinite, attention.sinks))
+    )
