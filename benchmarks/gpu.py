@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import json
 import statistics
 import sys
 import traceback
@@ -17,6 +16,7 @@ from time import perf_counter
 import numpy as np
 import onnxruntime
 import torch
+from gpu_check import update_report
 from random_checkpoint import write_llama2_7b
 from timing import compare, our_tokens
 from transformers import AutoModelForCausalLM
@@ -127,7 +127,7 @@ def main() -> None:
 
     def save(**facts: object) -> None:
         if options.out:
-            options.out.write_text(json.dumps({**facts, "runs": runs}))
+            update_report(options.out, "benchmark", **facts, runs=runs)
 
     if not torch.cuda.is_available():
         print("SKIPPED every GPU benchmark: torch finds no CUDA GPU. Nothing ran on a GPU.")

@@ -135,7 +135,8 @@ def test_decode_is_replayed_and_no_capture_fails(exported, caplog):
     llm = open_on_gpu(exported, "torch", "float16")
     llm.generate_batch([random_prompt(40, seed) for seed in range(3)], 24, EDGE_SCHEDULES["revival budget"])
     assert backend_of(llm).replays._graphs
-    assert not caplog.records
+    assert not backend_of(llm).replays._failures
+    assert not [record for record in caplog.records if record.name.startswith("lazyllm")]  # torch logs too.
 
 
 def test_with_no_flags_the_export_chooses_this_gpu_and_the_bundle_runs_on_it(long_checkpoint, tmp_path):

@@ -1,5 +1,7 @@
 """The torch back end on the CPU, as it is and as it is set up on a GPU."""
 
+import gc
+import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -14,7 +16,7 @@ from lazyllm_runtime.backends.torch import backend as pytorch
 from lazyllm_runtime.backends.torch import memory as torch_memory
 from lazyllm_runtime.backends.torch.selection import KernelSelection
 from tests.checkpoints import CONTEXT, edit_json, last_logits, random_prompt
-from tests.engines import backend_of, tune
+from tests.engines import backend_of, on, tune, watching
 from tests.methods import assert_drafts_change_nothing
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, cuts, random_cuts
 
@@ -107,6 +109,44 @@ def test_a_capture_that_fails_costs_only_speed(as_on_a_gpu, torch_llm, monkeypat
     monkeypatch.setattr(replays, "capture_cuda_graph", Mock(side_effect=RuntimeError("operation not permitted")))
     assert llm.generate([5, 6], 9, "dense").token_ids == torch_llm.generate([5, 6], 9, "dense").token_ids
     assert caplog.text.count("without CUDA graphs") == 1
+
+
+def test_nothing_is_collected_during_a_capture_and_one_failure_does_not_end_them(monkeypatch):
+    collecting, graph = [], Mock()
+
+    def capture(run, pool_owner):
+        collecting.append(gc.isenabled())
+        if len(collecting) == 1:
+            raise RuntimeError("operation not permitted")
+        return graph
+
+    monkeypatch.setattr(replays, "capture_cuda_graph", capture)
+    replay = replays.Replays(one_a_layer=False)
+    for _ in range(5):
+        replay(range(1), (), lambda: None)
+    assert (collecting, gc.isenabled(), graph.replay.call_count) == ([False, False], True, 2)
+
+
+def test_one_thread_serves_every_request_and_ends_with_its_llm(bundle):
+    llm, threads = LLM(bundle), set()
+    with watching(llm, on(stepped=lambda *_: threads.add(threading.current_thread()))):
+        for _ in range(3):
+            llm.generate([5, 6], 1, "dense")
+            llm._model.engine.wait_until_idle()
+    (thread,) = threads
+    del llm
+    gc.collect()
+    thread.join(10)
+    assert not thread.is_alive()
+
+
+def test_a_causal_mask_takes_no_memory_until_a_kernel_needs_it(monkeypatch):
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", fused := Mock())
+    query, keys = (torch.zeros(1).expand(1, 1, count, 16) for count in (2**15, 2**17))
+    attention.causal_attention(query, keys, keys, 1)
+    mask = fused.call_args.args[3]
+    assert (mask.seq_len_q, mask.seq_len_kv) == (2**15, 2**17)
+    assert mask.untyped_storage().nbytes() < 100
 
 
 def test_a_long_square_prefill_is_padded_for_cudnn_and_changes_nothing(torch_llm, model, monkeypatch):

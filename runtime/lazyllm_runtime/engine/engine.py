@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import ctypes
+import logging
 import os
 import threading
 from collections import deque
@@ -13,12 +14,16 @@ from itertools import islice
 from queue import SimpleQueue
 from time import monotonic, sleep
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.request import Output, Request
 from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError
+
+logger = logging.getLogger("lazyllm_runtime")
+
+_Jobs = SimpleQueue[Callable[[], None] | None]
 
 _READ_AHEAD = 8
 """A stream with this many chunks unread is paused."""
@@ -27,7 +32,10 @@ _engines: "WeakSet[Engine]" = WeakSet()
 
 
 class Engine:
-    """Its thread lives only while there is work. Callers take no lock, so a signal cannot leave one held."""
+    """One thread serves every request: torch builds cuDNN's plans for each thread, slowly, and never frees them.
+
+    Callers take no lock, so a signal cannot leave one held.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler: Scheduler | None = scheduler
@@ -37,6 +45,8 @@ class Engine:
         self._forking: set[int] = set()
         """The threads that are about to fork."""
         self._woken = False
+        self._thread: threading.Thread | None
+        self._forget_thread()
         self._this_thread = threading.local()
         self._closed_because: str | None = None
         _engines.add(self)
@@ -62,6 +72,7 @@ class Engine:
                 if self._scheduler:
                     self._scheduler.release()
                 self._scheduler = None
+            self._end_thread()
 
     def seconds_stalled(self) -> float:
         """How long some request has been awaited with no progress in any. Any thread may ask."""
@@ -190,8 +201,19 @@ class Engine:
 
     def _wake(self) -> None:
         self._woken = True
-        if not self._stepping.locked():
-            threading.Thread(target=self._work, name="lazyllm", daemon=True).start()
+        if not self._stepping.locked() and not self._closed_because:
+            self._jobs.put(self._work)
+            if self._thread is None:  # If two callers race here, the second thread only takes turns with the first.
+                thread = threading.Thread(target=_serve, args=(self._jobs,), name="lazyllm", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def _forget_thread(self) -> None:
+        """An idle thread holds only the queue, so an engine that is dropped is freed, and ends it."""
+        self._jobs: _Jobs = SimpleQueue()
+        self._thread = None
+        self._end_thread = finalize(self, self._jobs.put, None)
+        self._end_thread.atexit = False  # An exit handler may still make a request.
 
     def _work(self) -> None:
         # A wake that found the lock held is seen here, after the release.
@@ -202,7 +224,7 @@ class Engine:
                     pass
             except BaseException as error:  # A fault of the scheduler's own must not leave readers waiting.
                 self._end_all(LazyLLMError(f"the engine failed: {error!r}"))
-                raise
+                logger.exception("the engine failed")
             finally:
                 self._stepping.release()
 
@@ -246,6 +268,15 @@ class Engine:
             self._closed_because = "this process was forked during a request; load the LLM again in the child"
         self._stepping, self._in_background = threading.Lock(), threading.RLock()
         self._forking, self._woken = set(), False
+        self._end_thread.detach()
+        self._forget_thread()
+
+
+def _serve(jobs: _Jobs) -> None:
+    while job := jobs.get():
+        job()
+        del job
+    jobs.put(None)  # For a second thread.
 
 
 def _unless_failed(outcome: Output | Exception) -> Output:

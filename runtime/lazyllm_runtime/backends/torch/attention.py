@@ -29,7 +29,8 @@ def causal_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) 
             context = scaled_dot_product_attention(query, keys, values, is_causal=True, scale=scale, enable_gqa=grouped)
         return context[:, :, :rows]
     with sdpa_kernel(_ANY_SHAPE):
-        causal = causal_lower_right(rows, filled)
+        causal = causal_lower_right(1, 1)  # Its constructor allocates 2 x rows x filled on the host, and never uses it.
+        causal.seq_len_q, causal.seq_len_kv = rows, filled
         return scaled_dot_product_attention(query, keys, values, causal, scale=scale, enable_gqa=grouped)
 
 

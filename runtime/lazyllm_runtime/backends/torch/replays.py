@@ -1,14 +1,34 @@
 """Record calls as CUDA graphs once their shapes and addresses repeat, and replay them."""
 
+import gc
 import logging
+import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 logger = logging.getLogger("lazyllm_runtime")
 
 _MOST_GRAPHS = 128
+_MOST_FAILURES = 3
+"""In a row. One may come from something else in the process."""
+
+_capturing = threading.Lock()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """If the collector frees an old CUDA graph on the capturing thread, the capture fails."""
+    with _capturing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def capture_cuda_graph(run: Callable[[], None], pool_owner: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
@@ -26,7 +46,7 @@ def capture_cuda_graph(run: Callable[[], None], pool_owner: torch.cuda.CUDAGraph
 class Replays:
     def __init__(self, one_a_layer: bool) -> None:
         """`one_a_layer` is for TensorRT, which forbids changing a context whose capture is still in use."""
-        self._one_a_layer, self._can_capture = one_a_layer, True
+        self._one_a_layer, self._failures = one_a_layer, 0
         self._graphs: dict[tuple[range, Hashable], torch.cuda.CUDAGraph] = {}
         self._recent: dict[range, deque[Hashable]] = {}
         # All graphs share the first one's memory pool, because torch does not reuse the pool of a graph that has gone.
@@ -45,13 +65,15 @@ class Replays:
         recent = self._recent.setdefault(layers, deque(maxlen=1 if self._one_a_layer else _MOST_GRAPHS))
         if shapes not in recent:
             recent.append(shapes)
-        elif self._can_capture:
+        elif self._failures < _MOST_FAILURES:
             self._capture(layers, shapes, run)
 
     def _capture(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
         try:
-            self._graphs[layers, shapes] = graph = capture_cuda_graph(run, self._pool_owner)
-            self._pool_owner = self._pool_owner or graph
+            with _without_collection():
+                self._graphs[layers, shapes] = graph = capture_cuda_graph(run, self._pool_owner)
+            self._pool_owner, self._failures = self._pool_owner or graph, 0
         except Exception as error:  # The same call has just run, so only the capture is at fault.
-            self._can_capture = False
-            logger.warning("decoding goes on without CUDA graphs, and more slowly, as a capture failed: %s", error)
+            self._failures += 1
+            if self._failures == _MOST_FAILURES:
+                logger.warning("decoding goes on without CUDA graphs, and more slowly, as captures fail: %s", error)
