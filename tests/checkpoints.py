@@ -3,8 +3,9 @@
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedTokenizerFast
 
 VOCAB, LAYERS, CONTEXT = 260, 6, 160
 CHAT_TEMPLATE = (
@@ -25,8 +26,9 @@ def byte_tokenizer():
 
 
 def make_checkpoint(
-    folder, *, family="llama", tokenizer=True, shard_size="1GB", stored_dtype=torch.float32, **settings
+    folder, *, family="llama", tokenizer=True, shard_size="1GB", stored_dtype=torch.float32, whole=None, **settings
 ):
+    """With `whole`, the other settings of a multimodal model, `settings` are its text's."""
     defaults = {
         "vocab_size": VOCAB,
         "hidden_size": 64,
@@ -41,9 +43,13 @@ def make_checkpoint(
         "pad_token_id": None,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | settings))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # Norms start as ones and biases as zeros, which would hide a mix-up.
+    if whole is None:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | settings))
+    else:
+        config = AutoConfig.for_model(family, text_config=defaults | settings, **whole)
+        model = AutoModelForMultimodalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1 or name.endswith("_bias"):  # They start as ones or zeros, which would hide a mix-up.
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(stored_dtype).save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
@@ -53,8 +59,8 @@ def make_checkpoint(
     return folder
 
 
-def load_model(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+def load_model(folder, loader=AutoModelForCausalLM):
+    model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     return model.requires_grad_(False)
 
 
@@ -68,3 +74,10 @@ def random_prompt(length, seed=0):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    """`change` alters their dictionary in place."""
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -230,7 +230,7 @@ def test_public_arguments(function, positional, keywords):
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
         (run_prompt, "backend device threads explain system messages query special-tokens-in-messages"),
         (run_prompt, "speculate image detail"),
-        (export_bundle, "fit-text time-budget reranker"),
+        (export_bundle, "fit-text time-budget reranker text-only"),
         (train_bundle, "images detail"),
         (bench_bundle, "speculate"),
         (serve_bundle, "cors-origin documents-cache documents-cache-mb"),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from lazyllm_export.shards import StoredTensor, by_unwrapped_name, stored_tensors
+from lazyllm_export.shards import ComputedTensor, StoredTensor, by_unwrapped_name, require_floats, stored_tensors
 from lazyllm_runtime.backends.torch.weightless_model import stored_names, weightless_model
 from lazyllm_runtime.errors import LazyLLMError, require_number
 from lazyllm_runtime.files import read_json
@@ -42,19 +42,13 @@ _FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<side>[AB])(\.defaul
 _PREFIX = "base_model.model."
 
 
-@dataclass(frozen=True)
-class _Merged(StoredTensor):
-    """The stored tensor + scale x up @ down, or the transpose of that."""
-
-    down: StoredTensor
-    up: StoredTensor
-    scale: float
-    transposed: bool
-
-    def rows(self, start: int, stop: int) -> torch.Tensor:
-        down, up = (each.rows(0, each.shape[0]).float() for each in (self.down, self.up))
-        left, right = (down.T, up.T) if self.transposed else (up, down)
-        return torch.addmm(super().rows(start, stop).float(), left[start:stop], right, alpha=self.scale)
+def _merged_rows(
+    base: StoredTensor, factors: Mapping[str, StoredTensor], scale: float, transposed: bool, start: int, stop: int
+) -> torch.Tensor:
+    """Of base + scale x up @ down, or the transpose of that."""
+    down, up = (factors[side].whole().float() for side in "AB")
+    left, right = (down.T, up.T) if transposed else (up, down)
+    return torch.addmm(base.rows(start, stop).float(), left[start:stop], right, alpha=scale)
 
 
 class Adapter:
@@ -110,8 +104,8 @@ class Adapter:
     def require_floats(self, tensors: Mapping[str, StoredTensor]) -> None:
         """A quantised base whose config.json does not say so would seem to have the wrong shapes."""
         for name in self._factors:
-            if name in tensors and isinstance(dtype := tensors[name].dtype, str):
-                raise LazyLLMError(f"{name} is {dtype}; quantised checkpoints are not supported")
+            if name in tensors:
+                require_floats(name, tensors[name])
 
     def applied_to(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         result, names = dict(tensors), stored_names(self._model, tensors)
@@ -136,8 +130,9 @@ class Adapter:
             )
         alpha = self._setting_for(module, "lora_alpha", "alpha_pattern")
         scale = alpha / (rank**0.5 if self.settings.get("use_rslora") else rank)
-        merged = _Merged(**vars(tensor), down=factors["A"], up=factors["B"], scale=scale, transposed=transposed)
-        return merged if isinstance(tensor.dtype, str) else replace(merged, dtype=torch.float32)
+        rows = partial(_merged_rows, tensor, factors, scale, transposed)
+        dtype = tensor.dtype if isinstance(tensor.dtype, str) else torch.float32
+        return ComputedTensor(tensor.path, tensor.name, tensor.shape, dtype, rows)
 
     def _setting_for(self, module: str, setting: str, exceptions: str) -> float:
         patterns = (self.settings.get(exceptions) or {}).items()

@@ -14,11 +14,20 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from lazyllm_export.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, Adapter
-from lazyllm_export.shards import StoredTensor, by_unwrapped_name, stored_tensors
+from lazyllm_export.conversions import converted_tensors
+from lazyllm_export.shards import StoredTensor, by_unwrapped_name, require_floats, stored_tensors
 from lazyllm_export.source import Source
-from lazyllm_export.support import refuse_unsupported_layers, refuse_unsupported_model
+from lazyllm_export.support import (
+    checked_settings,
+    is_multimodal,
+    refuse_unsupported_modules,
+    refuse_unsupported_settings,
+)
+from lazyllm_export.text_template import text_template
 from lazyllm_export.vision.processor import load_processor
-from lazyllm_export.vision.whole_model import decoder_config, renamed_tensors
+from lazyllm_export.whole_model import decoder_config, renamed_tensors
+from lazyllm_export.widening import Widening
+from lazyllm_runtime.backends.torch.weightless_model import weightless_model
 from lazyllm_runtime.bundle.manifest import GENERATION_DEFAULTS, is_generation_default
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
 from lazyllm_runtime.files import MAX_JSON_CHARACTERS, read_json, read_text
@@ -26,8 +35,10 @@ from lazyllm_runtime.files import MAX_JSON_CHARACTERS, read_json, read_text
 logger = logging.getLogger("lazyllm_export")
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
-_DERIVED_TENSORS = re.compile(r"\.(inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
-"""Older checkpoints store these, and the model makes them itself."""
+_NEEDLESS_TENSORS = re.compile(
+    r"\.(inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$|[._](activation|input|[kv])_scale$"
+)
+"""Older checkpoints store the first kind, which the model makes itself. The second is for activations in FP8."""
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 """Each may instead be shards, which an index beside it lists."""
 _BLOCK_ELEMENTS = 2**23
@@ -39,7 +50,7 @@ _ANOTHER_BASE = (
 class Checkpoint:
     """With its adapter, if it has one."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(self, model: str, revision: str | None = None, text_only: bool = False) -> None:
         self._given = given = Source(model, revision)
         self.name, self.revision = given.name, given.revision
         self.adapter = Adapter(given.folder, given.name) if given.has(ADAPTER_CONFIG) else None
@@ -47,18 +58,20 @@ class Checkpoint:
         self.folder = self._base.folder
         """Of the base model."""
         with self._naming_the_base():
-            self.whole_config = self._read_config()
-        self.has_vision = hasattr(self.whole_config, "vision_config")
+            self.whole_config, self.widening = self._read_config(text_only)
+        self.is_multimodal = is_multimodal(self.whole_config.model_type)
+        self.has_vision = self.is_multimodal and not text_only
+        """Whether the bundle takes images."""
         with self._reading("config.json"):
-            self.config = decoder_config(self.whole_config) if self.has_vision else self.whole_config
+            self.config = decoder_config(self.whole_config) if self.is_multimodal else self.whole_config
             """The language model's."""
-            refuse_unsupported_layers(self.config)
-        for name in "num_hidden_layers", "max_position_embeddings":
-            require_integer(name, getattr(self.config, name, None), 1, 2**24)
+            refuse_unsupported_settings(self.config)
+            self.model = weightless_model(self.config, torch.float32, "eager")
+            refuse_unsupported_modules(self.model)
         self.tensors: dict[str, StoredTensor] = {}
         self.stored_names: list[str] = []
         """As the base model's files have them."""
-        if self.adapter and self.has_vision:
+        if self.adapter and self.is_multimodal:
             raise LazyLLMError(f"{self.name} is an adapter on a vision model; merge it with PEFT's merge_and_unload()")
         if self.adapter:
             for name in ADAPTER_WEIGHT_FILES:
@@ -78,8 +91,8 @@ class Checkpoint:
         if self._base.revision is None:
             return 0
         weights = (path for path in self.folder.iterdir() if path.suffix in (".safetensors", ".bin"))
-        width = getattr(self.config.dtype, "itemsize", 4)
-        return max(0, parameters * width - sum(path.stat().st_size for path in weights if path.exists()))
+        width = self.widening.bytes_a_weight if self.widening else getattr(self.config.dtype, "itemsize", 4)
+        return max(0, int(parameters * width) - sum(path.stat().st_size for path in weights if path.exists()))
 
     def stamp(self) -> list[tuple[str, int, int]]:
         """Any change to its files changes this."""
@@ -95,16 +108,22 @@ class Checkpoint:
                 f"{self._base.name} holds an adapter among its weights ({unmerged[0]}); "
                 "save it with PEFT's save_pretrained(), or after merge_and_unload()"
             )
+        with self._naming_the_base(), self._reading("the weights"):
+            name = self._base.name
+            if self.widening:
+                self.tensors = self.widening.applied_to(self.tensors, name)
+            if self.is_multimodal:
+                self.tensors = renamed_tensors(self.whole_config, self.model, self.tensors, name, self.has_vision)
+            else:
+                self.tensors = converted_tensors(self.model, self.tensors, name)
         if self.adapter:
             with self._naming_the_base():
                 self.adapter.require_floats(self.tensors)
             with self._reading("the adapter"):
                 self.tensors = self.adapter.applied_to(self.tensors)
-        if self.has_vision:
-            self.tensors = renamed_tensors(self.whole_config, self.config, self.tensors)
 
     def warn_of_unused(self, used: Collection[str]) -> None:
-        if unused := [name for name in self.tensors if name not in used and not _DERIVED_TENSORS.search(name)]:
+        if unused := [name for name in self.tensors if name not in used and not _NEEDLESS_TENSORS.search(name)]:
             logger.warning(
                 "the model that config.json describes has no use for %d of the tensors in %s, such as %s",
                 *(len(unused), self.name, unused[0]),
@@ -117,9 +136,7 @@ class Checkpoint:
                 f"; it has one with the prefix {longer[0].removesuffix(name)!r}, so save it without" if longer else ""
             )
             raise LazyLLMError(f"{self.name} lacks the tensor {name}{hint}")
-        tensor = self.tensors[name]
-        if isinstance(tensor.dtype, str):
-            raise LazyLLMError(f"{name} is {tensor.dtype}; quantised checkpoints are not supported")
+        require_floats(name, tensor := self.tensors[name])
         if tensor.shape != shape:
             raise LazyLLMError(f"{name} has the shape {[*tensor.shape]}, but config.json implies {[*shape]}")
 
@@ -144,11 +161,14 @@ class Checkpoint:
         if source is None:
             return None
         with self._reading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(source.folder, config=self.config, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(source.folder, config=self.whole_config, trust_remote_code=False)
         if source is not self._given and (path := self._given.folder / "chat_template.jinja").exists():
             tokenizer.chat_template = read_text(path, str(path), MAX_JSON_CHARACTERS)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise LazyLLMError(f"{type(tokenizer).__name__} is not supported: it has no tokenizer.json form")
+        if self.is_multimodal:
+            with self._reading("the chat template"):
+                tokenizer.chat_template = text_template(source.folder, tokenizer)
         return tokenizer
 
     @cached_property
@@ -158,8 +178,9 @@ class Checkpoint:
             return load_processor(self.folder, self.whole_config)
 
     def end_token_ids(self) -> list[int]:
-        stated = self._generation_config.get("eos_token_id")
-        found = self.config.eos_token_id if stated is None else stated
+        in_configs = (getattr(config, "eos_token_id", None) for config in (self.whole_config, self.config))
+        stated = self._generation_config.get("eos_token_id"), *in_configs
+        found = next((each for each in stated if each is not None), None)
         tokens = [] if found is None else found if isinstance(found, list) else [found]
         return [require_integer("eos_token_id", token, 0) for token in tokens]
 
@@ -230,14 +251,15 @@ class Checkpoint:
                 return shards
         raise LazyLLMError(f"{self.name} has no {' or '.join(_WEIGHT_FILES)}, whole or in shards")
 
-    def _read_config(self) -> PreTrainedConfig:
+    def _read_config(self, text_only: bool) -> tuple[PreTrainedConfig, Widening | None]:
         if not (self.folder / "config.json").is_file():
             raise LazyLLMError(f"{self._base.location} has no config.json, so it is not a checkpoint")
         settings = read_json(self.folder / "config.json", f"config.json of {self.name}")
         with self._reading("config.json"):
-            refuse_unsupported_model(settings)
-            config: PreTrainedConfig = AutoConfig.for_model(**settings)
-        return config
+            config: PreTrainedConfig = AutoConfig.for_model(**checked_settings(settings, text_only))
+            of_text = vars(config.get_text_config()).pop("quantization_config", None)
+            quantisation = settings.get("quantization_config") or of_text
+            return config, Widening.of(quantisation) if quantisation else None
 
     @contextmanager
     def _reading(self, part: str) -> Iterator[None]:

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from lazyllm_export.engines import runnable_package
+from lazyllm_runtime.backends.torch.weightless_model import find_layers
 from lazyllm_runtime.bundle.manifest import DTYPES, FITTED, QUANTISED_BITS, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
 
@@ -51,13 +53,12 @@ class Needs:
     """In bytes."""
 
     bundle: int
-    to_export: int
     to_run: int
 
     @classmethod
     def of(
         cls,
-        model: torch.nn.Module,
+        model: nn.Module,
         shape: ModelShape,
         target: str,
         dtype: str,
@@ -78,7 +79,6 @@ class Needs:
         tokens = shape.max_context if target == "tensorrt" else min(_LEAST_TOKENS, shape.max_context)
         return cls(
             bundle=weights * (2 if target == "tensorrt" else 1),
-            to_export=4 * _EXPORT_LAYERS * max(table, (count - table) // shape.layers, of_encoder),
             to_run=((count + of_encoder) * width if target == "torch" else weights) + kv_cache * tokens,
         )
 
@@ -98,13 +98,16 @@ def require_disk(writes: dict[Path, int]) -> None:
             )
 
 
+def require_export_memory(model: nn.Module, of_encoder: int = 0) -> None:
+    parts = *find_layers(model)[1], *(each for each in model.modules() if isinstance(each, nn.Embedding))
+    largest = max(of_encoder, *(sum(each.numel() for each in part.parameters()) for part in parts))
+    if (needed := 4 * _EXPORT_LAYERS * largest) > (memory := physical_memory()):
+        raise LazyLLMError(f"the export needs about {_gigabytes(needed)} of memory, and there is {_gigabytes(memory)}")
+
+
 def require_memory(needs: Needs, target: str, was_chosen: bool) -> None:
-    """A bundle may be meant for another machine, so too little to run it is an error only on a GPU that we chose."""
+    """Whoever names a target may mean the bundle for another machine, and is only warned."""
     memory = physical_memory()
-    if needs.to_export > memory:
-        raise LazyLLMError(
-            f"the export needs about {_gigabytes(needs.to_export)} of memory, and there is {_gigabytes(memory)}"
-        )
     where, advice = "this machine", "--quantize w8a8 or int4 makes it smaller"
     if target != "onnxruntime":
         if not torch.cuda.is_available():
@@ -113,8 +116,8 @@ def require_memory(needs: Needs, target: str, was_chosen: bool) -> None:
         advice = "try --quantize int4 with TensorRT, a smaller --max-context, or --target onnxruntime for the CPU"
     if needs.to_run > memory:
         message = f"the bundle will need about {_gigabytes(needs.to_run)}, and {where} has {_gigabytes(memory)}"
-        if was_chosen and target != "onnxruntime":
-            raise LazyLLMError(f"{message}; {advice}, or give --target {target} to export it for another GPU")
+        if was_chosen:
+            raise LazyLLMError(f"{message}; {advice}, or give --target {target} to export it for another machine")
         logger.warning("%s; %s", message, advice)
 
 

@@ -9,13 +9,17 @@ import onnx_ir as ir
 import torch
 from transformers import PreTrainedConfig
 
+from lazyllm_export.delegated_experts import IMPLEMENTATION, expert_stacks
+from lazyllm_export.expert_nodes import describe_experts
 from lazyllm_export.layer_kinds import layer_kinds
 from lazyllm_export.lowering import attention_settings, lower_attention, tune
 from lazyllm_export.quantised_matmuls import quantise_matmuls
+from lazyllm_export.side_inputs import refuse_side_inputs
 from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_layer
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
 from lazyllm_plugins.operations import Importance
 from lazyllm_runtime.backends.torch.skeleton import Skeleton
+from lazyllm_runtime.backends.torch.weightless_model import set_experts_implementation
 from lazyllm_runtime.bundle.manifest import Attention, ModelShape, importance_names
 from lazyllm_runtime.bundle.quantisation import BLOCK
 from lazyllm_runtime.errors import LazyLLMError
@@ -30,6 +34,8 @@ class ModelGraphs:
         self._dtype = dtype
         with refusing_failures(config, "tracing"):
             self.skeleton = Skeleton(config, getattr(torch, dtype))
+            set_experts_implementation(self.skeleton.model, IMPLEMENTATION)
+            refuse_side_inputs(self.skeleton)
             self._kinds = layer_kinds(self.skeleton, max_context)
             self._layers = {kind: trace_layer(self.skeleton, kind.first_layer) for kind in dict.fromkeys(self._kinds)}
             self.embedding, self.head = trace_embedding(self.skeleton), trace_head(self.skeleton)
@@ -49,6 +55,13 @@ class ModelGraphs:
             Attention(float(settings[kind]["scale"]), float(settings[kind]["softcap"]), kind.sliding_window)
             for kind in self._kinds
         ]
+
+        self.stacks = expert_stacks(self.skeleton.model)
+        for layer in self._layers.values():
+            for name in filter(self.stacks.get, layer.parameters):  # Every stack is stored by output.
+                experts, inputs, outputs = self.shape_of(name)
+                layer.weights[name].shape = ir.Shape([experts, outputs, inputs])
+        self.experts = describe_experts([self._layers[kind].model for kind in self._kinds])
 
         self.quantised: list[str] = []
         self.kept: list[str] = []

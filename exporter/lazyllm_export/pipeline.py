@@ -15,13 +15,22 @@ from transformers import PreTrainedConfig
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.engines import build_engines, plan_build
+from lazyllm_export.expert_functions import define_experts
+from lazyllm_export.expert_nodes import expert_nodes
 from lazyllm_export.fitting.fit import Fit
 from lazyllm_export.lowering import accumulate_in_float32
-from lazyllm_export.machine import Needs, choose_dtype, choose_target, require_disk, require_memory
+from lazyllm_export.machine import (
+    Needs,
+    choose_dtype,
+    choose_target,
+    require_disk,
+    require_export_memory,
+    require_memory,
+)
 from lazyllm_export.model_graphs import ModelGraphs, refusing_failures
 from lazyllm_export.precision import Precision, block_bits
 from lazyllm_export.staging import Staging, check_destination, staged
-from lazyllm_export.support import context_length
+from lazyllm_export.support import TEXT_ONLY, context_length
 from lazyllm_export.threads import torch_threads
 from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
@@ -46,7 +55,7 @@ from lazyllm_runtime.bundle.manifest import (
     weights_role,
 )
 from lazyllm_runtime.bundle.palettes import expand, expanded_name
-from lazyllm_runtime.errors import LazyLLMError, require_number, require_path
+from lazyllm_runtime.errors import LazyLLMError, require_flag, require_number, require_path
 from lazyllm_runtime.text.chat import single_template
 from lazyllm_runtime.version import __version__
 
@@ -70,11 +79,13 @@ def export(
     threads: int | None = None,
     fit_text: str | None = None,
     time_budget: float | None = None,
+    text_only: bool = False,
 ) -> None:
     """Export a Hub id, a folder or an alias to the folder `out`.
 
     `progress` is called before each step with its description, the steps done and the steps in all.
     `fit_text` and `time_budget`, in seconds, are for the precisions that are fitted to text.
+    `text_only` takes the language model alone from a checkpoint that also takes images or sound.
     """
     model, out = require_path("model", model), require_path("out", out)
     if progress is not None and not callable(progress):
@@ -93,6 +104,7 @@ def export(
         raise LazyLLMError(f"quantize must be one of {', '.join(QUANTISED_BITS | FITTED)}, not {quantize!r}")
     if (fit_text, time_budget) != (None, None) and quantize not in FITTED:
         raise LazyLLMError(f"a text to fit on and a time budget are for quantize {', '.join(FITTED)} only")
+    require_flag("text_only", text_only)
     if not isinstance(fit_text, str | None):
         raise LazyLLMError(f"fit_text must be the text itself, not {type(fit_text).__name__}")
     if time_budget is not None and require_number("time_budget", time_budget) <= 0:
@@ -101,11 +113,14 @@ def export(
         with torch_threads(threads):
             destination = Path(os.path.realpath(out))
             check_destination(destination, force)
-            checkpoint = Checkpoint(model, revision and require_path("revision", revision))
+            checkpoint = Checkpoint(model, revision and require_path("revision", revision), text_only)
+            require_export_memory(checkpoint.model)
             dtype = dtype or choose_dtype(target, checkpoint.config.dtype)
             graphs = ModelGraphs(
                 checkpoint.config, target, dtype, block_bits(quantize), context_length(checkpoint.config, max_context)
             )
+            if quantize in FITTED and graphs.experts:
+                raise LazyLLMError(f"{quantize} is not supported for a mixture of experts; use w8a8, int8 or int4")
             fit = Fit(checkpoint, graphs.shape, fit_text, time_budget) if quantize in FITTED else None
             job = _Export(checkpoint, graphs, target, dtype, quantize, fit, progress)
             if reason:
@@ -136,7 +151,7 @@ class _Export:
         self._target, self._graphs = target, graphs
         self._precision = Precision(checkpoint, graphs, target, dtype, quantize, fit)
         self._build = plan_build(graphs.shape.max_context) if target == "tensorrt" else None
-        self._encoder = Encoder(checkpoint, target, dtype) if checkpoint.has_vision else None
+        self._encoder = _encoder_of(checkpoint, target, dtype) if checkpoint.has_vision else None
         names = [*graph_names(graphs.attention), *[ENCODER] * checkpoint.has_vision]
         self._engine_names = names if self._build else []
         self._steps_done = 0
@@ -148,6 +163,7 @@ class _Export:
     def require_room(self, out: Path, was_chosen: bool) -> None:
         model, checkpoint = self._graphs.skeleton.model, self._checkpoint
         of_encoder = sum(map(math.prod, self._encoder.shapes.values())) if self._encoder else 0
+        require_export_memory(model, of_encoder)
         needs = Needs.of(model, self._graphs.shape, self._target, self._dtype, self._quantize, of_encoder)
         require_memory(needs, self._target, was_chosen)
         download = checkpoint.bytes_to_download(model.num_parameters() + of_encoder)
@@ -209,6 +225,7 @@ class _Export:
             release=__version__,
             generation_defaults=self._checkpoint.generation_defaults(),
             vision=self._encoder.vision if self._encoder else None,
+            experts=graphs.experts,
         )
 
     def _write_encoder(
@@ -225,6 +242,9 @@ class _Export:
 
     def _for_target(self, traced: Traced) -> Traced:
         """Last, since its casts would hide the matrices from quantisation."""
+        if expert_nodes(traced.model):
+            traced = traced.copy()
+            define_experts(traced.model, self._target)
         if (self._target, self._dtype) == ("tensorrt", "float16"):
             traced = traced.copy()
             accumulate_in_float32(traced.model.graph)
@@ -263,6 +283,13 @@ class _Export:
         if self._progress:
             self._progress(description, self._steps_done, self._steps)
         self._steps_done += 1
+
+
+def _encoder_of(checkpoint: Checkpoint, target: str, dtype: str) -> Encoder:
+    try:
+        return Encoder(checkpoint, target, dtype)
+    except LazyLLMError as error:
+        raise LazyLLMError(f"{error}. {TEXT_ONLY}") from error
 
 
 def _write_config(config: PreTrainedConfig, path: Path) -> None:

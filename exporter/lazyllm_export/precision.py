@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_export.expert_nodes import never_quantised
 from lazyllm_export.fitting.fit import Fit
 from lazyllm_export.fitting.formats import Format, Int4Blocks, Palettes
 from lazyllm_export.model_graphs import ModelGraphs, refusing_failures
@@ -17,6 +18,7 @@ from lazyllm_export.weights import Weight, rounded_weight
 from lazyllm_runtime.backends.torch.weightless_model import stored_names
 from lazyllm_runtime.bundle.manifest import FITTED, PALETTE_BITS, QUANTISED_BITS, W8A8, Quantisation
 from lazyllm_runtime.bundle.palettes import COLUMNS_A_BYTE
+from lazyllm_runtime.bundle.weights import TRANSPOSED
 
 logger = logging.getLogger("lazyllm_export")
 
@@ -76,7 +78,7 @@ class Precision:
             quantisation = self._smooth(parts, report)
         if self._fit:
             with refusing_failures(self._checkpoint.config, f"the fitting of {self._quantize}"):
-                self._fit.run(self._format(), self._exact, report)
+                self._fit.run(self._format(), self.exact, report)
             quantisation = replace(quantisation, fitted=self._quantize)
         return quantisation
 
@@ -87,14 +89,15 @@ class Precision:
 
     def weight(self, name: str) -> tuple[str, Weight]:
         """With the name to store it under. A quantised head no longer equals the embedding that it was tied to."""
-        plain = Weight(self._stored_names[name], self._graphs.shape_of(name))
+        plain = self._plain(name)
+        ending = TRANSPOSED * plain.transposed
         if self._fit and self._fit.covers(name):
             return name, replace(plain, fitted=self._fit.parts(name))
         if name in self._in_blocks:
-            return name, replace(plain, bits=self._bits, symmetric=self._symmetric)
+            return name + ending, replace(plain, bits=self._bits, symmetric=self._symmetric)
         if name in self._smoothing.factors:
-            return name, replace(plain, smoothing=self._smoothing.factors[name])
-        return plain.source, plain
+            return name + ending, replace(plain, smoothing=self._smoothing.factors[name])
+        return plain.source + ending, plain
 
     def rounded(self, name: str) -> torch.Tensor:
         """In float32, with the values that are stored."""
@@ -102,9 +105,15 @@ class Precision:
             return self._fit.matrix(name)
         return rounded_weight(self._checkpoint, self.weight(name)[1], getattr(torch, self._dtype))
 
-    def _exact(self, name: str) -> torch.Tensor:
-        plain = Weight(self._stored_names[name], self._graphs.shape_of(name))
-        return rounded_weight(self._checkpoint, plain, getattr(torch, self._dtype))
+    def exact(self, name: str) -> torch.Tensor:
+        """In float32, rounded only to the bundle's dtype."""
+        return rounded_weight(self._checkpoint, self._plain(name), getattr(torch, self._dtype))
+
+    def _plain(self, name: str) -> Weight:
+        source, shape = self._stored_names[name], self._graphs.shape_of(name)
+        if self._graphs.stacks.get(name):
+            return Weight(source, (shape[0], shape[2], shape[1]), transposed=True)
+        return Weight(source, shape)
 
     def _smooth(self, parts: list[tuple[Traced, dict[str, str]]], report: Report) -> Quantisation:
         graphs, smoothing = self._graphs, self._smoothing
@@ -114,8 +123,12 @@ class Precision:
             for group in matrix_groups(traced)
         ]
         with refusing_failures(self._checkpoint.config, "the fitting of W8A8"):
-            smoothing.fit(self._checkpoint, graphs.shape, groups, self._exact, report)
-        names = (own_names.get(name, name) for traced, own_names in parts for name in traced.parameters)
+            smoothing.fit(self._checkpoint, graphs.shape, groups, self.exact, report)
+        names = [
+            own_names.get(name, name)
+            for traced, own_names in parts
+            for name in sorted({*traced.parameters} - never_quantised(traced), key=traced.parameters.index)
+        ]
         kept = [name for name in names if len(graphs.shape_of(name)) > 1 and name not in smoothing.factors]
         for name in kept:
             error = smoothing.harmed.get(name)

@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -36,6 +36,27 @@ class StoredTensor:
         with _opened(self.path) as file:
             block: torch.Tensor = file.get_slice(self.name)[part] if self.shape else file.get_tensor(self.name)
         return block
+
+    def whole(self) -> torch.Tensor:
+        return self.rows(0, self.shape[0] if self.shape else 1)
+
+
+@dataclass(frozen=True)
+class ComputedTensor(StoredTensor):
+    """Made from stored ones as it is read."""
+
+    compute: Callable[[int, int], torch.Tensor]
+
+    def rows(self, start: int, stop: int) -> torch.Tensor:
+        return self.compute(start, stop)
+
+
+def require_floats(name: str, tensor: StoredTensor) -> None:
+    if isinstance(tensor.dtype, str):
+        raise LazyLLMError(
+            f"{name} is {tensor.dtype}; of quantised checkpoints, only those whose quantization_config is for "
+            "FP8 or MXFP4 are supported"
+        )
 
 
 def unwrapped(name: str) -> str:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_export.delegated_experts import stack_names
 from lazyllm_export.streamed_model import streamed_model
 from lazyllm_export.w8a8_matmuls import Matrix
-from lazyllm_runtime.backends.torch.weightless_model import find_layers
+from lazyllm_runtime.backends.torch.weightless_model import find_layers, has_experts
 from lazyllm_runtime.bundle import w8a8
 from lazyllm_runtime.bundle.manifest import ModelShape
 
@@ -50,6 +51,9 @@ class Smoothing:
         for index, layer in enumerate(find_layers(model)[1]):
             layer.register_forward_pre_hook(lambda *_, index=index: report(f"Smoothing layer {index}"))
         self.watch(model, groups, model.get_parameter)
+        for name, module in model.named_modules():
+            if has_experts(module):
+                module.register_forward_pre_hook(partial(self._fit_experts, name), with_kwargs=True)
         model(_token_ids(checkpoint, shape)[None], use_cache=False)
 
     def watch(self, model: Any, groups: Sequence[Sequence[Matrix]], weight: Callable[[str], Tensor]) -> None:
@@ -57,6 +61,14 @@ class Smoothing:
         for group in groups:
             module = model.get_submodule(group[0].name.rpartition(".")[0])
             module.register_forward_pre_hook(partial(self._fit_group, weight, group))
+
+    def _fit_experts(self, prefix: str, module: Any, arguments: tuple[Tensor, ...], options: dict[str, Any]) -> None:
+        """They share their input. Past it each has channels of its own, and too few rows to smooth them by."""
+        rows, names = arguments[0] if arguments else options["hidden_states"], stack_names(module)
+        up, down = (getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names)
+        weight_peaks = _peaks(torch.cat([up.amax(1), up.amin(1)]), _LEAST_WEIGHT_PEAK)
+        factors = (weight_peaks / _peaks(rows[len(rows) > 1 :], _LEAST_INPUT_PEAK)).sqrt(), torch.ones(down.shape[2])
+        self.factors |= {f"{prefix}.{name}": each[None] for name, each in zip(names, factors, strict=True)}
 
     def _fit_group(
         self, matrix: Callable[[str], Tensor], group: Sequence[Matrix], _: Any, arguments: tuple[Tensor, ...]

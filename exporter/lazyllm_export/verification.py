@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lazyllm_export.checkpoint import Checkpoint
+from lazyllm_export.router_ties import Routing, settle
 from lazyllm_export.staging import Staging
 from lazyllm_export.streamed_model import streamed_model
+from lazyllm_export.whole_model import as_whole_model
 from lazyllm_export.widened_graph import WidenedGraph
-from lazyllm_runtime.backends.torch.weightless_model import find_layers
+from lazyllm_runtime.backends.torch.weightless_model import find_layers, has_experts
 from lazyllm_runtime.bundle.manifest import ModelShape, layer_name
 from lazyllm_runtime.errors import LazyLLMError
 
@@ -41,6 +43,7 @@ class Verification:
         """`weight` gives a parameter in float32, rounded as the bundle's is."""
         self._checkpoint, self._staging, self._shape = checkpoint, staging, shape
         self._dtype, self._weight, self._report = dtype, weight, report
+        self._has_experts = any(map(has_experts, checkpoint.model.modules()))
         count = min(_TOKENS, shape.max_context)
         self._token_ids = np.random.default_rng(0).integers(shape.vocab_size, size=count)
         self._positions = np.arange(shape.max_context - count, shape.max_context, dtype=np.float32)
@@ -53,9 +56,12 @@ class Verification:
         layers = find_layers(model)[1]
         layers[0].register_forward_pre_hook(self._check_embedding, with_kwargs=True)
         for index, layer in enumerate(layers):
-            layer.register_forward_hook(partial(self._check_layer, index))
+            vars(layer)["forward"] = partial(self._check_layer, index, layer.forward)
+        if self._checkpoint.is_multimodal and not self._checkpoint.has_vision:  # It may change the logits.
+            model = as_whole_model(model, self._checkpoint.whole_config)
         token_ids, positions = (torch.from_numpy(each).long()[None] for each in (self._token_ids, self._positions))
-        logits = model(token_ids, attention_mask=torch.ones_like(token_ids), position_ids=positions, use_cache=False)[0]
+        mask = torch.ones_like(token_ids)
+        logits = model(input_ids=token_ids, attention_mask=mask, position_ids=positions, use_cache=False).logits
         rows = np.arange(len(self._states))[-2:]
         found = self._graph("head")(states=self._states, rows=rows)["logits"]
         self._compare("head", found.reshape(len(rows), -1), logits[0, -2:].numpy())
@@ -65,11 +71,24 @@ class Verification:
         found = self._graph("embedding")(token_ids=self._token_ids, positions=self._positions)["hidden"]
         self._compare("embedding", found, self._states)
 
-    def _check_layer(self, index: int, layer: nn.Module, arguments: Any, output: Any) -> None:
-        """In three calls, as in serving: a prefill, more rows under a mask, and one row."""
+    def _check_layer(self, index: int, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self._report(f"Checking layer {index}")
-        expected = (output[0] if isinstance(output, tuple) else output)[0].numpy().copy()
-        graph, count, found = self._graph(layer_name(index)), len(expected), []
+        found, chosen = self._run_layer(index), {}
+
+        def errors() -> Tensor:
+            return torch.from_numpy(_errors(found, _states_in(forward(*arguments, **options)), self._states))
+
+        if self._has_experts:
+            chosen = settle(errors, len(found), _TOLERANCES[self._dtype], _TOLERANCES[self._dtype]).chosen
+        with Routing(len(found), chosen):
+            output = forward(*arguments, **options)
+        self._compare(layer_name(index), found, expected := _states_in(output), self._states)
+        self._states = expected
+        return output
+
+    def _run_layer(self, index: int) -> Floats:
+        """In three calls, as in serving: a prefill, more rows under a mask, and one row."""
+        graph, count, found = self._graph(layer_name(index)), len(self._states), []
         keys = values = np.zeros((1, self._shape.kv_heads, count, self._shape.head_size), np.float32)
         for call, (start, stop) in enumerate(pairwise(sorted({0, count * 3 // 4, count - 1, count}))):
             results = graph(
@@ -85,8 +104,7 @@ class Verification:
             )
             keys, values = results["key_cache_out"], results["value_cache_out"]
             found.append(results["hidden"])
-        self._compare(layer_name(index), np.concatenate(found), expected, self._states)
-        self._states = expected
+        return np.concatenate(found)
 
     def _graph(self, name: str) -> WidenedGraph:
         return WidenedGraph(self._staging.path(f"{name}.onnx"), load_as_written=self._dtype == "float16")
@@ -98,12 +116,23 @@ class Verification:
 def require_close(
     checkpoint: Checkpoint, dtype: str, stage: str, found: Floats, expected: Floats, before: Floats | float = 0
 ) -> None:
-    # A small change to a large state is itself known only roughly.
-    scale = np.maximum(np.abs(expected - before), np.abs(expected) / 100).max(-1, keepdims=True).clip(1e-20)
-    error = float((np.abs(found - expected) / scale).max()) if found.shape == expected.shape else np.inf
+    error = float(_errors(found, expected, before).max()) if found.shape == expected.shape else np.inf
     if not error <= _TOLERANCES[dtype]:
         raise LazyLLMError(
             f"{checkpoint.name} failed the export's check, so no bundle was written: {stage} differs from "
             f"the checkpoint's own code by {error:.1e}, above {_TOLERANCES[dtype]:g}; the model type "
             f"{checkpoint.whole_config.model_type!r} does something there that is not supported"
         )
+
+
+def _errors(found: Floats, expected: Floats, before: Floats | float) -> Floats:
+    """By row."""
+    # A small change to a large state is itself known only roughly.
+    scale = np.maximum(np.abs(expected - before), np.abs(expected) / 100).max(-1).clip(1e-20)
+    errors: Floats = np.abs(found - expected).max(-1) / scale
+    return errors
+
+
+def _states_in(output: Any) -> Floats:
+    states: Floats = (output[0] if isinstance(output, tuple) else output)[0].numpy().copy()
+    return states

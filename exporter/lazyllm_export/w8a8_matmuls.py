@@ -7,7 +7,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
+from lazyllm_export.expert_nodes import never_quantised, nodes_by_stack, replace_stack
 from lazyllm_export.tracing import Traced
+from lazyllm_runtime.backends.onnxruntime.native_experts import IN_W8A8
 from lazyllm_runtime.bundle.quantisation import CODES, SCALES
 from lazyllm_runtime.bundle.w8a8 import MOST_ACTIVATION, SMOOTHING, rotation
 
@@ -65,6 +67,13 @@ def with_w8a8_matmuls(traced: Traced, names: Collection[str]) -> Traced:
                 codes = _add_part(traced, f"{matrix.name}.{CODES}", ir.DataType.INT8, inputs, outputs)
                 scales = _add_part(traced, f"{matrix.name}.{SCALES}", ir.DataType.FLOAT, outputs)
                 _replace_matmul(matmul, weight, *rounded, codes, scales)
+    for name, node in nodes_by_stack(traced).items():
+        if name in names:
+            shape = (traced.weights.pop(name).shape or ir.Shape([])).numpy()
+            levels, steps = _round_input(traced, node, name, shape[2])
+            codes = _add_part(traced, f"{name}.{CODES}", ir.DataType.INT8, *shape)
+            scales = _add_part(traced, f"{name}.{SCALES}", ir.DataType.FLOAT, *shape[:2])
+            replace_stack(node, IN_W8A8, levels, [codes, scales, steps])
     for tidy in RemoveUnusedNodesPass(), NameFixPass():
         tidy(traced.model)
     return traced
@@ -73,6 +82,7 @@ def with_w8a8_matmuls(traced: Traced, names: Collection[str]) -> Traced:
 def _matmuls_by_input(traced: Traced) -> dict[ir.Value | None, dict[Matrix, ir.Node]]:
     """In the graph's order. A weight with any other use is left out."""
     groups: dict[ir.Value | None, dict[Matrix, ir.Node]] = {}
+    eligible = traced.weights.keys() - never_quantised(traced)
     for node in traced.model.graph:
         if node.op_type not in ("MatMul", "FusedMatMul", "Gemm") or (weight := node.inputs[1]) is None:
             continue
@@ -81,7 +91,7 @@ def _matmuls_by_input(traced: Traced) -> dict[ir.Value | None, dict[Matrix, ir.N
         if (source := weight.producer()) and source.op_type == "Transpose" and len(weight.uses()) == 1:
             weight, transposed = source.inputs[0] or weight, not transposed
         is_plain = not settings.get("transA") and settings.get("alpha", 1) == settings.get("beta", 1) == 1
-        if is_plain and weight.name in traced.weights and len(weight.shape or ()) == 2 and len(weight.uses()) == 1:
+        if is_plain and weight.name in eligible and len(weight.shape or ()) == 2 and len(weight.uses()) == 1:
             groups.setdefault(node.inputs[0], {})[Matrix(weight.name, transposed)] = node
     return groups
 

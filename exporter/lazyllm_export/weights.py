@@ -8,8 +8,9 @@ import torch
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime.bundle import w8a8
-from lazyllm_runtime.bundle.quantisation import CODES, SCALES, dequantise, part_shapes, quantise
+from lazyllm_runtime.bundle.quantisation import CODES, SCALES, part_shapes, quantise
 from lazyllm_runtime.bundle.tensor_files import lay_out
+from lazyllm_runtime.bundle.weights import dequantised
 from lazyllm_runtime.errors import LazyLLMError
 
 
@@ -24,6 +25,12 @@ class Weight:
     """For W8A8, in place of the two above."""
     fitted: Mapping[str, torch.Tensor] | None = None
     """Its parts, in place of all three."""
+    transposed: bool = False
+    """Whether it is a stack of experts whose matrices are the checkpoint's transposed. `shape` is as stored."""
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.shape) == 3
 
 
 def copy_weights(
@@ -52,17 +59,18 @@ def copy_weights(
 
 def rounded_weight(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
     """In float32, with the values that `copy_weights` stores."""
-    blocks = (_converted(weight.source, block, dtype) for block in checkpoint.read_blocks(weight.source))
-    if weight.smoothing is not None:
-        return w8a8.dequantise(_w8a8_parts(blocks, weight.smoothing))
+    if weight.smoothing is not None and not weight.is_stack:
+        return dequantised(next(_stored_blocks(checkpoint, weight, dtype)))
     whole, filled = torch.empty(weight.shape or (1,)), 0
-    for block in blocks:
-        if weight.bits:
-            parts = quantise(block, weight.bits, weight.symmetric)
-            block = dequantise(parts | {SCALES: parts[SCALES].float()})
+    for parts in _stored_blocks(checkpoint, weight, dtype):
+        block = parts[""] if "" in parts else dequantised(parts | {SCALES: parts[SCALES].float()} | _smoothing(weight))
         whole[filled : filled + len(block)] = block
         filled += len(block)
-    return whole.reshape(weight.shape)
+    return whole.mT if weight.transposed else whole.reshape(weight.shape)
+
+
+def _smoothing(weight: Weight) -> dict[str, torch.Tensor]:
+    return {} if weight.smoothing is None else {w8a8.SMOOTHING: weight.smoothing}
 
 
 def _part_name(name: str, part: str) -> str:
@@ -74,8 +82,8 @@ def _layouts(weight: Weight, dtype: torch.dtype) -> dict[str, tuple[tuple[int, .
     if weight.fitted:
         return {part: (tuple(tensor.shape), tensor.dtype) for part, tensor in weight.fitted.items()}
     if weight.smoothing is not None:
-        shape = weight.shape if w8a8.is_transposed(weight.smoothing) else weight.shape[::-1]
-        floats = {SCALES: shape[1:], w8a8.SMOOTHING: tuple(weight.smoothing.shape)}
+        shape = weight.shape if weight.is_stack or w8a8.is_transposed(weight.smoothing) else weight.shape[::-1]
+        floats = {SCALES: shape[:2] if weight.is_stack else shape[1:], w8a8.SMOOTHING: tuple(weight.smoothing.shape)}
         return {CODES: (shape, torch.int8)} | {part: (each, torch.float32) for part, each in floats.items()}
     if weight.bits:
         shapes = part_shapes(weight.shape, weight.bits, weight.symmetric)
@@ -87,10 +95,25 @@ def _stored_blocks(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) -
     blocks = (_converted(weight.source, block, dtype) for block in checkpoint.read_blocks(weight.source))
     if weight.fitted:
         yield dict(weight.fitted)
+    elif weight.is_stack:
+        for index, block in enumerate(blocks):
+            yield _stack_parts(block.mT if weight.transposed else block, weight) | ({} if index else _smoothing(weight))
     elif weight.smoothing is not None:
         yield _w8a8_parts(blocks, weight.smoothing)
     else:
         yield from (quantise(block, weight.bits, weight.symmetric) if weight.bits else {"": block} for block in blocks)
+
+
+def _stack_parts(block: torch.Tensor, weight: Weight) -> dict[str, torch.Tensor]:
+    """Of some experts, [experts, outputs, inputs]."""
+    if weight.smoothing is not None:
+        parts = w8a8.quantise(block.flatten(0, 1), weight.smoothing)
+        parts[CODES] = parts[CODES].T
+    elif weight.bits:
+        parts = quantise(block.flatten(0, 1), weight.bits, weight.symmetric)
+    else:
+        return {"": block}
+    return {part: torch.unflatten(tensor, 0, block.shape[:2]) for part, tensor in parts.items()}
 
 
 def _w8a8_parts(blocks: Iterable[torch.Tensor], smoothing: torch.Tensor) -> dict[str, torch.Tensor]:

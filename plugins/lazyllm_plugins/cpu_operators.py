@@ -21,6 +21,8 @@ logger = logging.getLogger("lazyllm_runtime")
 DOMAIN = "lazyllm.cpu"
 ROTATION_BLOCK = 64
 """The only one that QuantiseRows has."""
+EXPERT_OUTPUTS, EXPERT_INPUTS, MOST_EXPERT_INPUTS = 16, 16, 2**15
+"""The expert operators take multiples of the first two. For W8A8, the inputs are a multiple of ROTATION_BLOCK."""
 
 _FOLDER = Path(__file__).with_name("cpu")
 _PROCESSORS = {

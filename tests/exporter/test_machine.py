@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import AutoConfig, LlamaConfig
 
 from lazyllm_export import checkpoint as checkpoints
 from lazyllm_export import export, machine
@@ -77,3 +77,14 @@ def test_a_full_disk_is_found_before_the_weights_are_fetched(checkpoint, tmp_pat
     with pytest.raises(LazyLLMError, match=r"needs about .* on the disk of"):
         export(checkpoint, tmp_path / "new" / "engines")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_too_large_for_the_machine_is_refused_from_its_config_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "physical_memory", lambda: 64e9)
+    AutoConfig.for_model("deepseek_v3", num_hidden_layers=4).save_pretrained(tmp_path / "model")
+    with pytest.raises(LazyLLMError, match=r"export needs about 92\.1 GB of memory, and there is 64 GB"):
+        export(tmp_path / "model", tmp_path / "engines")
+    needs = machine.Needs(bundle=80 * 10**9, to_run=80 * 10**9)
+    machine.require_memory(needs, "onnxruntime", was_chosen=False)
+    with pytest.raises(LazyLLMError, match=r"80 GB, and this machine has 64 GB.*--target onnxruntime"):
+        machine.require_memory(needs, "onnxruntime", was_chosen=True)

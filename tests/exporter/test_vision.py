@@ -77,7 +77,9 @@ def test_the_decoder_is_held_to_its_checkpoint_by_diff(vision):
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava_next", "paligemma", "gemma3", "mllama"])
 def test_other_ways_of_taking_images_are_refused_by_name(family, tmp_path):
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
-    with pytest.raises(LazyLLMError, match=f"'{family}' has a vision_config.* not supported; those of idefics3"):
+    with pytest.raises(
+        LazyLLMError, match=f"'{family}' has a vision_config.* not supported; those of idefics3.*--text-only"
+    ):
         export(tmp_path / "model", tmp_path / "engines", target="onnxruntime")
 
 
@@ -85,7 +87,7 @@ def test_a_processor_that_does_something_else_is_refused(vision, tmp_path):
     folder = shutil.copytree(vision("llava").checkpoint, tmp_path / "model")
     images = json.loads((path := folder / "processor_config.json").read_text())["image_processor"]
     edit_json(path, image_processor=images | {"rescale_factor": 0.01})
-    with pytest.raises(LazyLLMError, match="CLIPImageProcessor has a setting that is not supported"):
+    with pytest.raises(LazyLLMError, match=r"CLIPImageProcessor has a setting that is not supported.*--text-only"):
         export(folder, tmp_path / "engines", target="onnxruntime")
 
 

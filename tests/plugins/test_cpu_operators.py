@@ -3,10 +3,12 @@
 import os
 import shutil
 from functools import cache
+from itertools import product
 
 import numpy as np
 import onnxruntime as ort
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import parser
@@ -14,6 +16,7 @@ from onnx import parser
 from lazyllm_plugins import cpu_operators
 from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.slot_index import HIDDEN, visible_slots
+from lazyllm_runtime.bundle.quantisation import dequantise, quantise
 from lazyllm_runtime.bundle.w8a8 import rotation
 from tests.checkpoints import random_prompt
 from tests.engines import backend_of, record_calls
@@ -181,6 +184,54 @@ def test_rows_are_smoothed_rotated_and_rounded(build):
     rotated = ((rows[0, 3:] * smoothing).reshape(-1, 64) @ rotation(192).numpy()).reshape(-1, 192)
     np.testing.assert_allclose(steps[0, 3:, 0], np.abs(rotated).max(1) / 127, rtol=1e-5)
     assert np.abs(codes[0, 3:] - 128.0 - rotated / steps[0, 3:]).max() < 0.501
+
+
+def expert_inputs(kind, tokens, summed, seed=0):
+    """With the stack in floats, and the rows as the operator understands them."""
+    generator, experts, k, outputs, inputs = np.random.default_rng(seed), 5, 3, 48, 192
+    chosen = generator.random((tokens, experts)).argsort()[:, :k].reshape(tokens, *((1, k) if summed else (k, 1)))
+    rows = generator.standard_normal((tokens, k if summed else 1, inputs), np.float32)
+    stack = generator.standard_normal((experts, outputs, inputs), np.float32)
+    feeds = {"rows": rows, "experts": chosen, "factors": generator.random(chosen.shape, np.float32)}
+    if kind == "floats":
+        return feeds | {"stack": stack}, stack, rows
+    if kind == "w8a8":  # At the extremes, where a sum of 16 bits would saturate.
+        codes = generator.choice(np.int8([-64, 1, 64]), stack.shape)
+        feeds["rows"], scales = generator.choice(np.uint8([1, 77, 255]), rows.shape), np.abs(stack[..., 0]) / 64
+        parts = {"codes": codes, "scales": scales, "steps": np.abs(rows[..., :1]) / 127}
+        return feeds | parts, codes * scales[..., None], (feeds["rows"] - 128.0) * parts["steps"]
+    parts = quantise(torch.from_numpy(stack).flatten(0, 1), int(kind[-1]), symmetric=False)
+    feeds |= {name: each.unflatten(0, (experts, outputs)).numpy() for name, each in parts.items()}
+    return feeds, dequantise(parts).numpy().reshape(stack.shape), rows
+
+
+def multiply_by_experts(kind, feeds, build):
+    name = {"floats": "ExpertMatMul", "w8a8": "ExpertMatMulW8A8"}.get(kind, "ExpertMatMulNBits")
+    inputs = ", ".join(f"{each.dtype.name.removesuffix('32')}[] {part}" for part, each in feeds.items())
+    graph = f"({inputs}) => (float[] result) {{ result = lazyllm.cpu.{name}({', '.join(feeds)}) }}"
+    return session(graph, build).run(None, feeds)[0]
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("kind", ["floats", "w8a8", "int8", "int4"])
+def test_rows_are_multiplied_by_their_own_experts(build, kind):
+    for tokens, summed in product([1, 2, 7, 40], [False, True]):
+        feeds, stack, rows = expert_inputs(kind, tokens, summed, seed=tokens)
+        chosen = feeds["experts"]
+        products = np.einsum("tkoi,tki->tko", stack[chosen.reshape(tokens, -1)], rows).reshape(*chosen.shape, -1)
+        expected = (products * feeds["factors"][..., None]).sum(2)
+        np.testing.assert_allclose(multiply_by_experts(kind, feeds, build), expected, atol=1e-4, rtol=0)
+
+
+def test_an_expert_that_no_row_chose_takes_no_part_and_one_that_does_not_exist_is_refused():
+    feeds, _, _ = expert_inputs("floats", 1, summed=True)
+    expected = multiply_by_experts("floats", feeds, BUILDS[0])
+    feeds["stack"][np.setdiff1d(range(5), feeds["experts"])] = np.nan
+    assert np.array_equal(multiply_by_experts("floats", feeds, BUILDS[0]), expected)
+    for expert in -1, 5:
+        feeds["experts"][0, 0, 0] = expert
+        with pytest.raises(Exception, match="do not fit"):
+            multiply_by_experts("floats", feeds, BUILDS[0])
 
 
 @pytest.fixture

@@ -11,14 +11,13 @@ import torch
 from polygraphy.comparator import Comparator, IterationResult, RunResults, SimpleCompareFunc
 from polygraphy.json import save_json
 from polygraphy.logger import G_LOGGER
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime.backends.base import working_rows
 from lazyllm_runtime.backends.choice import choose_backend, open_backend
 from lazyllm_runtime.backends.onnxruntime.sessions import read_graph
 from lazyllm_runtime.backends.torch.skeleton import Skeleton
-from lazyllm_runtime.backends.torch.weightless_model import stored_names
+from lazyllm_runtime.backends.torch.weightless_model import model_with_weights, stored_names
 from lazyllm_runtime.bundle import Bundle, w8a8
 from lazyllm_runtime.bundle.manifest import DTYPES, FITTED, W8A8, layer_name, weights_role
 from lazyllm_runtime.bundle.quantisation import BLOCK, CODES
@@ -105,11 +104,12 @@ class Diff:
         model, report = self._load_reference()
         if self._integer_kernels:
             _round_inputs(model, self._bundle)
-        reference = TransformersRunner(model, self._runner)
+        reference = TransformersRunner(model, self._runner, self._tolerance)
         for run, self._runner.policy in {"dense": Policy(), "pruned": pruned}.items():
             with G_LOGGER.verbosity(G_LOGGER.CRITICAL), explaining_memory_errors(self._shape.max_context):
                 results = Comparator.run([self._runner, reference], data_loader=[{"prompt": np.array(prompt_ids)}])
                 self._judge_outputs(run, results, report)
+            report.near_ties += (_router_tie(run, *each) for each in reference.router_ties.items() if each[1])
             for selection in self._runner.recording.selections:
                 self._judge_selection(selection, reference.attention[selection.layer][selection.newest], report)
         for role in self._bundle.altered:
@@ -171,17 +171,13 @@ class Diff:
             report.faults += self._weight_faults(model, checkpoint)
             return model, report
         return source_model(checkpoint), Report(
-            f"{'PEFT' if checkpoint.adapter else 'transformers'} with {checkpoint.name}"
+            f"{'PEFT' if checkpoint.adapter and not checkpoint.widening else 'transformers'} with {checkpoint.name}"
         )
 
     def _with_own_weights(self) -> Any:
         self._bundle.verify_files(".safetensors")
-        config, weights = stored_config(self._bundle), dict(stored_weights(self._bundle))
-        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        dtype = getattr(torch, self._bundle.manifest.dtype)
-        return model_class.from_pretrained(
-            None, config=config, state_dict=weights, dtype=dtype, attn_implementation="eager"
-        )
+        config, dtype = stored_config(self._bundle), getattr(torch, self._bundle.manifest.dtype)
+        return model_with_weights(config, dtype, dict(stored_weights(self._bundle)))
 
     def _weight_faults(self, model: Any, checkpoint: Checkpoint) -> Iterator[Finding]:
         """Weights that are further from the checkpoint's than rounding explains."""
@@ -230,6 +226,15 @@ class Diff:
             (report.near_ties if gap <= self._tolerance.tie else report.faults).append(finding)
 
 
+def _router_tie(run: str, layer: int, gaps: dict[int, float]) -> Finding:
+    token = max(gaps, key=gaps.__getitem__)
+    return Finding(
+        layer_name(layer),
+        f"in the {run} run, the router gave token {token} an expert that transformers scores {gaps[token]:.2%} lower"
+        + f", and {len(gaps) - 1} more tokens a closer one" * (len(gaps) > 1),
+    )
+
+
 def _round_inputs(model: Any, bundle: Bundle) -> None:
     """To eight bits, as the bundle does. Beside an outlier, that moves a real model's states by a fifth."""
 
@@ -243,7 +248,7 @@ def _round_inputs(model: Any, bundle: Bundle) -> None:
 
     for role in filter(lambda role: role.endswith(".safetensors"), bundle.manifest.files):
         stored = stored_tensors(bundle, role)
-        for module in (name.removesuffix(f".weight.{CODES}") for name in stored if name.endswith(f".{CODES}")):
+        for module in (name.removesuffix(f".weight.{CODES}") for name in stored if name.endswith(f".weight.{CODES}")):
             hook: Any = in_blocks
             if bundle.manifest.runs_as == W8A8:
                 hook = partial(by_token, stored[f"{module}.weight.{w8a8.SMOOTHING}"].clone())

@@ -1,5 +1,6 @@
 """Two Polygraphy runners: the bundle, recorded as it generates, and transformers, made to follow that recording."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,10 +14,11 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 from torch import Tensor, nn
 
+from lazyllm_export.router_ties import Routing, settle
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.backends.slot_index import HIDDEN, AttentionMetadata
-from lazyllm_runtime.backends.torch.weightless_model import find_layers, weightless_model
+from lazyllm_runtime.backends.torch.weightless_model import find_layers, has_experts, weightless_model
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import layer_name
 from lazyllm_runtime.engine.observer import Observer
@@ -26,6 +28,7 @@ from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.pruning.attention_view import AttentionView
 from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_tools.tolerances import Tolerance
 
 Floats = NDArray[np.floating[Any]]
 
@@ -126,9 +129,9 @@ class TransformersRunner(_Runner):
     A token passes each layer once, so one pass over all tokens, with a mask a layer, equals the bundle's many steps.
     """
 
-    def __init__(self, model: Any, bundle_runner: BundleRunner) -> None:
+    def __init__(self, model: Any, bundle_runner: BundleRunner, tolerance: Tolerance) -> None:
         super().__init__(name="transformers")
-        self._model, self._bundle_runner = model, bundle_runner
+        self._model, self._bundle_runner, self._tolerance = model, bundle_runner, tolerance
         self._layers = find_layers(model)[1]
         in_layers = set(self._layers.parameters())
         for parameter in set(model.parameters()) - in_layers:
@@ -137,6 +140,8 @@ class TransformersRunner(_Runner):
             model.get_buffer(name).data = buffer  # Loading in a narrow dtype rounds some constants.
         self.attention: dict[int, Floats] = {}
         """For each cut layer, [tokens, tokens] averaged over heads."""
+        self.router_ties: dict[int, dict[int, float]] = {}
+        """By layer and token, where the bundle chose another expert: how much lower that one scores."""
 
     @torch.no_grad()
     def _outputs(self, prompt: Indices) -> dict[str, Floats]:
@@ -150,6 +155,9 @@ class TransformersRunner(_Runner):
                     layer.register_forward_pre_hook(partial(self._before, index, outputs), with_kwargs=True)
                 )
                 hooks.enter_context(layer.register_forward_hook(partial(self._after, index, outputs, stored)))
+                if any(map(has_experts, layer.modules())):
+                    vars(layer)["forward"] = partial(self._following_ties, index, layer.forward)
+                    hooks.callback(vars(layer).pop, "forward")
             for cut in self._bundle_runner.policy.cuts:
                 for module in self._layers[cut.layer].children():
                     hooks.enter_context(module.register_forward_hook(partial(self._keep_attention, cut.layer)))
@@ -180,6 +188,26 @@ class TransformersRunner(_Runner):
 
         return (hidden, *map(narrowed, others)), {name: narrowed(given) for name, given in options.items()}
 
+    def _following_ties(
+        self, index: int, forward: Callable[..., Any], hidden: Tensor, *others: Any, **options: Any
+    ) -> Any:
+        tokens, found = self._bundle_runner.recording.outputs(index + 1)
+        batch, length, _ = hidden.shape
+
+        def errors() -> Tensor:
+            output = forward(hidden, *others, **options)
+            expected = (output[0] if isinstance(output, tuple) else output)[_ISOLATED, tokens]
+            by_row = torch.zeros(batch, length)
+            by_row[_ISOLATED, tokens] = (expected - torch.from_numpy(found)).abs().amax(1) / expected.abs().amax(1)
+            return by_row.flatten()
+
+        settled = settle(errors, batch * length, self._tolerance.stage, self._tolerance.tie)
+        self.router_ties[index] = {row % length: gap for row, gap in settled.gaps.items()}
+        # Or the undisturbed states, which differ a little, would break other ties in their own way.
+        both = {call: chosen.chunk(batch)[_ISOLATED].repeat(batch, 1) for call, chosen in settled.chosen.items()}
+        with Routing(batch * length, both):
+            return forward(hidden, *others, **options)
+
     def _after(
         self, index: int, outputs: dict[str, Floats], stored: list[Tensor], layer: nn.Module, _: Any, output: Any
     ) -> Any:
@@ -191,7 +219,7 @@ class TransformersRunner(_Runner):
         return (hidden, *others) if isinstance(output, tuple) else hidden
 
     def _keep_attention(self, index: int, module: nn.Module, _: Any, output: Any) -> None:
-        if isinstance(output, tuple):  # Only the attention module returns a pair; its second item is the probabilities.
+        if isinstance(output, tuple) and getattr(output[1], "ndim", 0) == 4:  # A router's scores have fewer axes.
             self.attention[index] = output[1][_ISOLATED].mean(0).numpy()
 
     def _with_bundle_states(self, hidden: Tensor, depth: int) -> Tensor:

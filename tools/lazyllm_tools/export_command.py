@@ -48,6 +48,9 @@ def export_bundle(
     ] = None,
     time_budget: Annotated[float | None, Option(help="About this many seconds for that fitting. Default: 600.")] = None,
     reranker: RerankerOption = None,
+    text_only: Annotated[
+        bool, Option("--text-only", help="Of a model that also takes images or sound, export the language model alone.")
+    ] = False,
 ) -> None:
     """Turn a Hugging Face checkpoint into a bundle of per-layer graphs, and calibrate it."""
     with needing_extra("export"):
@@ -69,6 +72,7 @@ def export_bundle(
             threads=threads,
             fit_text=read_text(fit_text, str(fit_text), _MOST_FIT_CHARACTERS) if fit_text else None,
             time_budget=time_budget,
+            text_only=text_only,
         )
     if reranker is not None:
         store_reranker(Path(out), reranker_files)

@@ -8,7 +8,7 @@ from typer import Option
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
-from lazyllm_runtime.bundle.manifest import PALETTE_BITS, Manifest, Vision
+from lazyllm_runtime.bundle.manifest import PALETTE_BITS, Experts, Manifest, Vision
 from lazyllm_runtime.cache.kv_pool import MEGABYTE
 from lazyllm_runtime.cache.prefix_cache import bytes_a_token
 from lazyllm_runtime.pruning.policy_names import UNCALIBRATED
@@ -40,6 +40,7 @@ def describe_bundle(
                 "Shape",
                 f"{shape.layers} layers of width {shape.hidden_size}, {shape.heads} heads, {shape.kv_heads} KV heads",
             ],
+            *([["Experts", _experts(manifest.experts)]] if manifest.experts else []),
             ["Context", f"{shape.max_context:,} tokens"],
             [
                 "Drafts",
@@ -61,6 +62,10 @@ def describe_bundle(
         print_policies(manifest, manifest.policies, folder)
     else:
         print(f"No policies: {UNCALIBRATED}.")
+
+
+def _experts(experts: Experts) -> str:
+    return f"{experts.a_token} of {experts.count} for each token, in {experts.layers} of the layers"
 
 
 def _facts(manifest: Manifest) -> dict[str, Any]:

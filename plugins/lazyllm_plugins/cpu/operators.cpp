@@ -1,11 +1,12 @@
 // The operators of the domain "lazyllm.cpu". Each checks its shapes, since its kernel trusts them.
 #include "attention.h"
 #include "custom_operator.h"
+#include "experts.h"
 #include "int8_rows.h"
 
 namespace {
 
-using ort::FLOAT, ort::INT64, ort::UINT8;
+using ort::FLOAT, ort::INT64, ort::INT8, ort::UINT8;
 
 void require(bool holds) {
   if (!holds) throw std::invalid_argument("the inputs of a lazyllm.cpu operator do not fit each other");
@@ -52,10 +53,59 @@ void quantise_rows(ort::Context context) {
   });
 }
 
+// (rows, experts, factors, ...) -> result, as ExpertMatMul in docs/formats.md. `stack` is [experts, outputs, ...].
+template <typename Matrix>
+void multiply_by_experts(ort::Context context, const Matrix& matrix, const ort::Shape& stack, const float* steps,
+                         const typename Matrix::Input* zero_row) {
+  const auto rows = context.input<typename Matrix::Input>(0);
+  const auto chosen = context.input<int64_t>(1);
+  const auto factors = context.input<float>(2);
+  require(rows.shape.size() == 3 && chosen.shape.size() == 3 && factors.shape == chosen.shape && chosen.size() > 0);
+  require(rows.size() > 0 && rows.shape[0] == chosen.shape[0] && rows.shape[2] == matrix.inputs);
+  require(matrix.inputs * sizeof *rows.data % sizeof(Register) == 0 && stack[1] > 0 && stack[1] % experts::STRIP == 0);
+  const int64_t count = chosen.size(), sources = rows.size() / matrix.inputs;
+  require(count % sources == 0);
+  for (int64_t pair = 0; pair < count; ++pair) require(0 <= chosen.data[pair] && chosen.data[pair] < stack[0]);
+  const experts::Routing routing(chosen.data, factors.data, steps, count, stack[0], sources, count / chosen.shape[2]);
+  float* result = context.output<float>(0, {chosen.shape[0], chosen.shape[1], stack[1]});
+  context(stack[1] / experts::STRIP, experts::Call<Matrix>{matrix, routing, rows.data, result, stack[1], zero_row});
+}
+
+void experts_in_floats(ort::Context context) {
+  const auto stack = context.input<float>(3);
+  require(stack.shape.size() == 3);
+  multiply_by_experts(context, experts::InFloats{stack.data, stack.shape[2]}, stack.shape, nullptr, nullptr);
+}
+
+void experts_in_bytes(ort::Context context) {
+  const auto codes = context.input<int8_t>(3);
+  const auto scales = context.input<float>(4), steps = context.input<float>(5);
+  require(codes.shape.size() == 3 && scales.size() * codes.shape[2] == codes.size());
+  require(steps.size() * codes.shape[2] == context.input<uint8_t>(0).size());
+  const std::vector<uint8_t> zero_row(codes.shape[2], 128);
+  const experts::InBytes matrix{codes.data, scales.data, codes.shape[2]};
+  multiply_by_experts(context, matrix, codes.shape, steps.data, zero_row.data());
+}
+
+void experts_in_blocks(ort::Context context) {
+  constexpr int BLOCK = experts::InBlocks::BLOCK;
+  const auto codes = context.input<uint8_t>(3), zero_points = context.input<uint8_t>(5);
+  const auto scales = context.input<float>(4);
+  const ort::Shape& shape = codes.shape;
+  require(shape.size() == 4 && (shape[3] == BLOCK || shape[3] == BLOCK / 2) && scales.size() * shape[3] == codes.size());
+  const int64_t bits = shape[3] * 8 / BLOCK, inputs = shape[2] * BLOCK;
+  require(inputs <= experts::MOST_INPUTS && zero_points.size() == shape[0] * shape[1] * ((shape[2] * bits + 7) / 8));
+  const experts::InBlocks matrix{{nullptr, inputs}, codes.data, zero_points.data, scales.data, bits};
+  multiply_by_experts(context, matrix, shape, nullptr, nullptr);
+}
+
 void* make_domain() {
   static const ort::Operator operators[] = {
       ort::Operator({"Attend", attend, {FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, INT64}, {FLOAT}}),
       ort::Operator({"QuantiseRows", quantise_rows, {FLOAT, FLOAT}, {UINT8, FLOAT}}),
+      ort::Operator({"ExpertMatMul", experts_in_floats, {FLOAT, INT64, FLOAT, FLOAT}, {FLOAT}}),
+      ort::Operator({"ExpertMatMulW8A8", experts_in_bytes, {UINT8, INT64, FLOAT, INT8, FLOAT, FLOAT}, {FLOAT}}),
+      ort::Operator({"ExpertMatMulNBits", experts_in_blocks, {FLOAT, INT64, FLOAT, UINT8, FLOAT, UINT8}, {FLOAT}}),
   };
   void* domain;
   ort::check(ort::call(ort::CreateCustomOpDomain, "lazyllm.cpu", &domain));

@@ -77,6 +77,14 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    a_token: int
+    layers: int
+    """How many have them. The two above are the most in any."""
+
+
+@dataclass(frozen=True)
 class StoredFile:
     name: str
     size: int
@@ -183,6 +191,7 @@ class Manifest:
     reranker: StoredReranker | None = None
     reranker_declined: bool = field(default_factory=bool)
     """After `--reranker none`, so that a later calibration adds none."""
+    experts: Experts | None = None
 
     @property
     def has_chosen_reranker(self) -> bool:

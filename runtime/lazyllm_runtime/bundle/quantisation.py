@@ -15,9 +15,10 @@ _BLOCKS_AT_ONCE = 8192
 
 
 def part_shapes(shape: tuple[int, ...], bits: int, symmetric: bool) -> dict[str, tuple[int, ...]]:
-    rows, blocks = shape[0], shape[1] // BLOCK
-    shapes = {CODES: (rows, blocks, BLOCK * bits // 8), SCALES: (rows, blocks)}
-    return shapes if symmetric else {**shapes, ZERO_POINTS: (rows, -(-blocks * bits // 8))}
+    """Of a matrix, or a stack of them."""
+    rows, blocks = shape[:-1], shape[-1] // BLOCK
+    shapes = {CODES: (*rows, blocks, BLOCK * bits // 8), SCALES: (*rows, blocks)}
+    return shapes if symmetric else {**shapes, ZERO_POINTS: (*rows, -(-blocks * bits // 8))}
 
 
 def quantise(weight: Tensor, bits: int, symmetric: bool) -> dict[str, Tensor]:

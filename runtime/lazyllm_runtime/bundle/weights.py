@@ -1,6 +1,6 @@
 """A bundle's settings and weights, as transformers and torch take them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from safetensors.torch import load_file
@@ -11,6 +11,9 @@ from lazyllm_runtime.bundle import Bundle, w8a8
 from lazyllm_runtime.bundle.manifest import ENCODER, weights_role
 from lazyllm_runtime.bundle.quantisation import CODES, SCALES, ZERO_POINTS, dequantise
 from lazyllm_runtime.files import read_json
+
+TRANSPOSED = ".T"
+"""It ends the name of a stack of experts that the checkpoint has as [experts, inputs, outputs]."""
 
 
 def stored_config(bundle: Bundle, role: str = "config.json") -> PreTrainedConfig:
@@ -33,6 +36,24 @@ def stored_tensors(bundle: Bundle, role: str) -> dict[str, Tensor]:
 
 def stored_weights(bundle: Bundle, of_encoder: bool = False) -> Iterator[tuple[str, Tensor]]:
     """The decoder's, or the vision encoder's. A quantised one is turned back into floating point."""
+    for name, tensor in _as_stored(bundle, of_encoder):
+        yield (name.removesuffix(TRANSPOSED), tensor.mT) if name.endswith(TRANSPOSED) else (name, tensor)
+
+
+def dequantised(parts: Mapping[str, Tensor]) -> Tensor:
+    """A matrix, or a stack of them."""
+    if w8a8.SMOOTHING not in parts:
+        if parts[SCALES].ndim == 2:
+            return dequantise(parts)
+        experts = range(len(parts[SCALES]))
+        return torch.stack([dequantise({part: each[expert] for part, each in parts.items()}) for expert in experts])
+    if parts[SCALES].ndim == 1:
+        return w8a8.dequantise(parts)
+    flat = {CODES: parts[CODES].flatten(0, 1).T, SCALES: parts[SCALES].flatten()}
+    return w8a8.dequantise({**parts, **flat}).view(parts[CODES].shape)
+
+
+def _as_stored(bundle: Bundle, of_encoder: bool) -> Iterator[tuple[str, Tensor]]:
     for role in bundle.manifest.files:
         if role.endswith(".safetensors") and (role == weights_role(ENCODER)) == of_encoder:
             quantised: dict[str, dict[str, Tensor]] = {}
@@ -43,5 +64,4 @@ def stored_weights(bundle: Bundle, of_encoder: bool = False) -> Iterator[tuple[s
                 else:
                     yield stored, tensor
             for name, parts in quantised.items():
-                weight = w8a8.dequantise(parts) if w8a8.SMOOTHING in parts else dequantise(parts)
-                yield name, weight.to(getattr(torch, bundle.manifest.dtype))
+                yield name, dequantised(parts).to(getattr(torch, bundle.manifest.dtype))

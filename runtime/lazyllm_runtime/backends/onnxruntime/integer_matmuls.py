@@ -20,7 +20,7 @@ def use_integer_matmuls(graph: GraphProto, native: bool) -> None:
             rounding = helper.make_node("QuantiseRows", [wide, smoothing.name], [codes, steps], domain=DOMAIN)
             producers[steps].CopyFrom(rounding)
             graph.node.remove(producers[codes])
-        for matmul in [node for node in graph.node if levels in node.input]:
+        for matmul in [node for node in graph.node if levels in node.input and node.op_type == "MatMul"]:
             weight, scales = producers[matmul.input[1]].input
             matmul.CopyFrom(_integer_matmul([codes, weight, one, scales, zero], matmul.output[0]))
 

@@ -30,6 +30,8 @@ from lazyllm_runtime.bundle.manifest import ENCODER, W8A8, layer_name
 
 _FLOAT_ROW_COST, _ROW_COSTS = 0.08, {W8A8: 0.16, "int8": 0.3, "int4": 0.3}
 """Smaller weights are read sooner, so the arithmetic of a row counts for more."""
+_EXPERTS_ROW_COST = 0.5
+"""A further row brings experts of its own, which must be read too."""
 
 
 class JoinedBackend(Backend):
@@ -42,7 +44,8 @@ class JoinedBackend(Backend):
         prepare_cpu(bundle)
         self._bundle, self._threads, manifest = bundle, threads, bundle.manifest
         layers = range(manifest.shape.layers)
-        tuning = Tuning(row_cost=_ROW_COSTS.get(manifest.runs_as, _FLOAT_ROW_COST))
+        row_cost = _EXPERTS_ROW_COST if manifest.experts else _ROW_COSTS.get(manifest.runs_as, _FLOAT_ROW_COST)
+        tuning = Tuning(row_cost=row_cost)
         operators = operator_library(manifest.shape.head_size)
         native = operators and NativeAttention.supports(manifest)
         self._attention = NativeAttention(manifest) if native else PaddedAttention(manifest, tuning.mask_size)

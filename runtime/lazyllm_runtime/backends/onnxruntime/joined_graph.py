@@ -10,6 +10,7 @@ Three things change on the way, and none changes a result:
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
@@ -17,6 +18,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, Valu
 from lazyllm_plugins.cpu_operators import DOMAIN
 from lazyllm_runtime.backends.onnxruntime.integer_matmuls import use_integer_matmuls
 from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention
+from lazyllm_runtime.backends.onnxruntime.native_experts import EXPERT_NODES, use_native_experts
 from lazyllm_runtime.backends.onnxruntime.nodes import add_prefix, names_read, names_written, needed_for, substitute
 from lazyllm_runtime.backends.onnxruntime.packed_matmuls import pack_matmuls
 from lazyllm_runtime.backends.onnxruntime.padded_attention import PaddedAttention
@@ -82,6 +84,8 @@ def join(
         prefix = input_name(index, "")
         pack_matmuls(layer.graph)
         use_integer_matmuls(layer.graph, native)
+        if native and manifest.dtype == "float32":
+            use_native_experts(layer.graph)
         attention.replace_stored(layer.graph, manifest.attention[index])
         add_prefix(layer.graph, prefix, common)
         weights |= {tensor.name: tensor for tensor in layer.graph.initializer}
@@ -107,7 +111,10 @@ def join(
     joined = _graph([*shared.nodes, *nodes], inputs, outputs, weights | shared.constants)
     opsets = {opset.domain: opset for source in (head, *layers) for opset in source.opset_import}
     opsets[DOMAIN] = helper.make_opsetid(DOMAIN, 1)
-    return helper.make_model(joined, ir_version=head.ir_version, opset_imports=list(opsets.values()))
+    functions = {function.name: function for layer in layers for function in layer.functions}
+    return helper.make_model(
+        joined, ir_version=head.ir_version, opset_imports=list(opsets.values()), functions=list(functions.values())
+    )
 
 
 def _gate(
@@ -149,6 +156,8 @@ def _split(graph: GraphProto, prefix: str, state: TypeProto) -> tuple[_Part, _Pa
     else:
         result = prefix + "batch/result"
         graph.node.append(helper.make_node("Unsqueeze", [prefix + "hidden", prefix + "batch/axis"], [result]))
+    if any(node.op_type in EXPERT_NODES for node in graph.node):
+        stored.add("rows")  # Experts flatten the states, and read their number here to restore them.
     boundary = next(
         name
         for name in names_written(graph.node)
@@ -157,7 +166,7 @@ def _split(graph: GraphProto, prefix: str, state: TypeProto) -> tuple[_Part, _Pa
     written_early = [prefix + "queries", *(f"{prefix}{name}_out" for name in CACHES)]
     first, _ = needed_for([boundary, *written_early], graph.node, source)
     rest, _ = needed_for([result], graph.node, boundary)
-    return _Part(first, source, boundary), _Part(rest, boundary, result)
+    return _Part(first, source, boundary), _Part(deepcopy(rest), boundary, result)  # They may share nodes.
 
 
 def _batch_of(graph: GraphProto, prefix: str) -> str:

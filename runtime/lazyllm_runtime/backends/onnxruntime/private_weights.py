@@ -7,17 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, helper
 from onnxruntime import OrtValue
 
 from lazyllm_runtime.backends.base import Graph
 from lazyllm_runtime.backends.memory import Array
+from lazyllm_runtime.backends.onnxruntime.native_experts import EXPERT_NODES
 from lazyllm_runtime.backends.onnxruntime.nodes import branches, external_span
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import weights_role
 
 _REPACKING = "FusedMatMul", "MatMul", "Gemm", "MatMulNBits", "MatMulIntegerToFloat"
 _REPACKED_TYPES = TensorProto.FLOAT, TensorProto.UINT8, TensorProto.INT8
+_CACHE_LINE = 64
 
 
 def unpacked_weights(folder: Path, graph: GraphProto) -> dict[str, OrtValue]:
@@ -32,8 +35,7 @@ def unpacked_weights(folder: Path, graph: GraphProto) -> dict[str, OrtValue]:
     for tensor in graph.initializer:
         if tensor.external_data and (other_uses[tensor.name] or tensor.data_type not in _REPACKED_TYPES):
             (location,) = (entry.value for entry in tensor.external_data if entry.key == "location")
-            span = external_span(tensor)
-            content = np.fromfile(folder / location, np.uint8, len(span), offset=span.start)
+            content = _read(folder / location, external_span(tensor))
             if tensor.data_type == TensorProto.INT4:  # No array has that layout.
                 tensor.CopyFrom(
                     helper.make_tensor(tensor.name, tensor.data_type, tensor.dims, content.tobytes(), raw=True)
@@ -42,6 +44,19 @@ def unpacked_weights(folder: Path, graph: GraphProto) -> dict[str, OrtValue]:
                 array = content.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
                 found[tensor.name] = OrtValue.ortvalue_from_numpy(array)
     return found
+
+
+def experts_weights(graph: GraphProto) -> set[str]:
+    return {name for node in _every_node(graph) if node.op_type in EXPERT_NODES for name in node.input[3:]}
+
+
+def _read(path: Path, span: range) -> NDArray[np.uint8]:
+    """To the start of a cache line, since a kernel may read it where it lies."""
+    room = np.empty(len(span) + _CACHE_LINE, np.uint8)
+    content = room[-room.ctypes.data % _CACHE_LINE :][: len(span)]
+    with path.open("rb") as file:
+        file.seek(span.start)
+        return content[: file.readinto(content.data)]
 
 
 class EmbeddingTable:

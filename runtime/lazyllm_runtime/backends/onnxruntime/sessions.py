@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from lazyllm_runtime.backends.base import Graph
 from lazyllm_runtime.backends.memory import Array
 from lazyllm_runtime.backends.onnxruntime.nodes import allow_any_capacity, queries_graph
-from lazyllm_runtime.backends.onnxruntime.private_weights import EmbeddingTable, unpacked_weights
+from lazyllm_runtime.backends.onnxruntime.private_weights import EmbeddingTable, experts_weights, unpacked_weights
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import weights_role
 from lazyllm_runtime.errors import LazyLLMError
@@ -118,10 +118,14 @@ def open_model(
     with bundle.readable_weights({entry.value for entry in _locations(model)}) as folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         try:
-            if provider == CPU_PROVIDER:
-                weights = unpacked_weights(folder, model.graph)  # The session copies them.
-                options.add_external_initializers(list(weights), list(weights.values()))
-            return ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=False)
+            copied = unpacked_weights(folder, model.graph) if provider == CPU_PROVIDER else {}
+            lent = {name: copied.pop(name) for name in experts_weights(model.graph) & copied.keys()}
+            options.add_external_initializers(list(copied), list(copied.values()))
+            for name, value in lent.items():  # They are most of a model, so they must not be held twice.
+                options.add_initializer(name, value)
+            session = ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=False)
+            session.lent_weights = lent
+            return session
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             _raise_if_out_of_memory(error)
             raise LazyLLMError(

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from lazyllm_runtime.backends.torch.delegated_attention import IMPLEMENTATION, Attend, attending_with
-from lazyllm_runtime.backends.torch.weightless_model import find_layers, weightless_model
+from lazyllm_runtime.backends.torch.weightless_model import find_layers, set_experts_implementation, weightless_model
 from lazyllm_runtime.errors import LazyLLMError
 
 LayerCall = tuple[tuple[Any, ...], dict[str, Any]]
@@ -58,6 +59,8 @@ class Skeleton:
             self._layers_return_tuples = isinstance(self.layers[0](*call[0], **call[1]), tuple)
         if not attended:
             raise _not_delegated(config)
+        # Both group the rows by expert. The first also knows what a CUDA graph can capture.
+        set_experts_implementation(self.model, "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm")
 
     def layer_prefix(self, index: int) -> str:
         return f"{self._layers_name}.{index}."
