@@ -12,6 +12,7 @@ from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.pruning.plan import make_plan
 from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_runtime.request_maker import RequestMaker
 
 
 def scheduler_of(llm):
@@ -91,6 +92,10 @@ class ManualRun:
 
     def add(self, prompt, max_new_tokens, policy, **options):
         return self.add_together([self.model.generation(prompt, max_new_tokens, policy, **options)])[0]
+
+    def answers(self, prompt, max_new_tokens, policy, n, **options):
+        """For `add_together`."""
+        return RequestMaker(self.model, options, None, n).generations(prompt, max_new_tokens, policy)
 
     def add_together(self, requests):
         """As one caller's."""

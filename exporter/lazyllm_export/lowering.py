@@ -14,7 +14,7 @@ from lazyllm_runtime.errors import LazyLLMError
 _SIGNATURE = """
 attention (
     {type}[1, count, {query_width}] query, {type}[1, count, {key_width}] key, {type}[1, count, {key_width}] value,
-    float[count] positions, int64[1] first_slot, float[filled] key_positions, {extra_input}
+    float[count] positions, int64[1] first_slot, float[filled] key_positions, bool[1] masked,
     {cache} key_cache, {cache} value_cache
 ) => (
     {type}[1, count, {query_width}] context,
@@ -92,98 +92,25 @@ _ONNXRUNTIME_BODY = """
 }}
 """
 
-# TensorRT builds is_causal and nonpad_kv_seqlen without complaint, but aligns the first top-left and ignores the
-# second. So the caches are sliced, and the mask always comes from positions.
-_TENSORRT_BODY = """
-    zero = Constant <value_ints = [0]> ()
-    key_shape = Constant <value_ints = [1, -1, {kv_heads}, {head_size}]> ()
-    key_rows = Reshape(key, key_shape)
-    value_rows = Reshape(value, key_shape)
-    query_rows = Unsqueeze(queries, zero)
-    new_keys = Transpose <perm = [0, 2, 1, 3]> (key_rows)
-    new_values = Transpose <perm = [0, 2, 1, 3]> (value_rows)
-    query_heads = Transpose <perm = [0, 2, 1, 3]> (query_rows)
-    key_cache_out = TensorScatter <axis = 2> (key_cache, new_keys, first_slot)
-    value_cache_out = TensorScatter <axis = 2> (value_cache, new_values, first_slot)
-    filled = Shape(key_positions)
-    slot_axis = Constant <value_ints = [2]> ()
-    {attending}
-    context_rows = Transpose <perm = [0, 2, 1, 3]> (context_heads)
-    context_shape = Constant <value_ints = [1, -1, {query_width}]> ()
-    context = Reshape(context_rows, context_shape)
-}}
-"""
-
-_MASKED = """
-    keys = Slice(key_cache_out, zero, filled, slot_axis)
-    values = Slice(value_cache_out, zero, filled, slot_axis)
-    {visible}
-    context_heads = Attention <scale: float = {scale}> (query_heads, keys, values, visible)
-"""
-
-# TensorRT cannot build attention inside an If. So there are two, and the length of `mask_switch` leaves one of them a
-# single row and slot. Both have masks here, so that the graph is right wherever it runs. engine_worker.py replaces the
-# second mask by a lower-right causal kernel, which ONNX has no way to ask TensorRT for.
-_MASKED_OR_CAUSAL = """
-    count = Shape(positions)
-    switch_length = Shape(mask_switch)
-    one = Constant <value_ints = [1]> ()
-    is_masked = Sub(switch_length, one)
-    is_causal = Sub(one, is_masked)
-    {masked}
-    {causal}
-    both = Concat <axis = 2> (masked_heads, causal_heads)
-    stop = Add(is_causal, count)
-    context_heads = Slice(both, is_causal, stop, slot_axis)
-"""
-
-_ONE_OF_TWO = """
-    KIND_most_rows = Mul(count, is_KIND)
-    KIND_rows = Max(KIND_most_rows, one)
-    KIND_most_slots = Mul(filled, is_KIND)
-    KIND_slots = Max(KIND_most_slots, one)
-    KIND_queries = Slice(query_heads, zero, KIND_rows, slot_axis)
-    KIND_keys = Slice(key_cache_out, zero, KIND_slots, slot_axis)
-    KIND_values = Slice(value_cache_out, zero, KIND_slots, slot_axis)
-    KIND_positions = Slice(positions, zero, KIND_rows)
-    KIND_key_positions = Slice(key_positions, zero, KIND_slots)
-    KIND_shape = Constant <value_ints = [1, 1, -1, 1]> ()
-    KIND_column = Reshape(KIND_positions, KIND_shape)
-    KIND_visible = LessOrEqual(KIND_key_positions, KIND_column)
-    ["KIND_attention"] KIND_heads = Attention <scale: float = {scale}> (
-        KIND_queries, KIND_keys, KIND_values, KIND_visible
-    )
-"""
-
 
 def attention_settings(model: ir.Model) -> dict[str, Any]:
     """The scale, softcap, heads, kv_heads and head_size that the traced layer gave its attention."""
     return {name: attribute.value for name, attribute in _marker(model).attributes.items()}
 
 
-def lower_attention(model: ir.Model, target: str, shape: ModelShape, sliding_window: int) -> None:
+def lower_attention(model: ir.Model, shape: ModelShape, sliding_window: int) -> None:
+    """For every target. Engines are built from what lies on either side of it."""
     marker = _marker(model)
     dtype = marker.outputs[0].dtype
     assert dtype is not None
-    fused = target != "tensorrt"
     settings = attention_settings(model)
-    if settings["softcap"] and not fused:
-        raise LazyLLMError("TensorRT's attention has no soft-capping (softcap); export with --target onnxruntime")
-    template, extra_input = _ONNXRUNTIME_BODY, "bool[1] masked,"
-    if not fused:
-        switches = not sliding_window and dtype != ir.DataType.FLOAT  # float32 has no fused kernel to gain from it.
-        either = _MASKED_OR_CAUSAL.format(**{kind: _ONE_OF_TWO.replace("KIND", kind) for kind in ("masked", "causal")})
-        template = _TENSORRT_BODY.replace("{attending}", either if switches else _MASKED)
-        extra_input = "int64[switch] mask_switch," if switches else ""
-    text = (_SIGNATURE + template).format(
+    text = (_SIGNATURE + _ONNXRUNTIME_BODY).format(
         **settings,
         type=dtype.name.lower(),
         type_code=int(dtype),
         query_width=shape.heads * shape.head_size,
         key_width=shape.kv_heads * shape.head_size,
-        # TensorRT updates a cache in place only if its length is static.
         cache=f"{dtype.name.lower()}[1, {shape.kv_heads}, {shape.max_context}, {shape.head_size}]",
-        extra_input=extra_input,
         visible=_VISIBLE_IN_WINDOW.format(sliding_window=sliding_window) if sliding_window else _VISIBLE,
         needs_mask=_NEEDS_MASK_FOR_WINDOW.format(sliding_window=sliding_window) if sliding_window else "",
         condition="needs_mask" if sliding_window else "masked",
@@ -194,8 +121,7 @@ def lower_attention(model: ir.Model, target: str, shape: ModelShape, sliding_win
     body = ir.from_onnx_text('<ir_version: 11, opset_import: ["": 24, "com.microsoft": 1]>' + text).graph
     _splice(model.graph, marker, body)
     del model.opset_imports[MARKER_DOMAIN]
-    if not fused:
-        model.opset_imports[""] = 24  # for TensorScatter; what was traced at 23 means the same at 24
+    model.opset_imports["com.microsoft"] = 1
     passes.NameFixPass()(model)
 
 

@@ -75,8 +75,7 @@ class Needs:
             )
         weights += of_encoder * (1 if quantize else width)
         kv_cache = 2 * shape.layers * shape.kv_heads * shape.head_size * width
-        # An engine's cache always takes the whole context.
-        tokens = shape.max_context if target == "tensorrt" else min(_LEAST_TOKENS, shape.max_context)
+        tokens = min(_LEAST_TOKENS, shape.max_context)
         return cls(
             bundle=weights * (2 if target == "tensorrt" else 1),
             to_run=((count + of_encoder) * width if target == "torch" else weights) + kv_cache * tokens,
@@ -113,7 +112,7 @@ def require_memory(needs: Needs, target: str, was_chosen: bool) -> None:
         if not torch.cuda.is_available():
             return
         where, memory = f"this {torch.cuda.get_device_name()}", torch.cuda.get_device_properties().total_memory
-        advice = "try --quantize int4 with TensorRT, a smaller --max-context, or --target onnxruntime for the CPU"
+        advice = "try --quantize int4 with TensorRT, or --target onnxruntime for the CPU"
     if needs.to_run > memory:
         message = f"the bundle will need about {_gigabytes(needs.to_run)}, and {where} has {_gigabytes(memory)}"
         if was_chosen:

@@ -71,7 +71,7 @@ class ModelGraphs:
         for traced in self.embedding, self.head, *self._layers.values():
             tune(traced.model, target)
         for kind, layer in self._layers.items():
-            lower_attention(layer.model, target, self.shape, kind.sliding_window)
+            lower_attention(layer.model, self.shape, kind.sliding_window)
 
     def layer(self, index: int) -> tuple[Traced, dict[str, str]]:
         """The graph of its kind, and the parameter that takes the place of each traced one."""

@@ -36,7 +36,6 @@ from lazyllm_export.tracing import Traced
 from lazyllm_export.verification import Verification
 from lazyllm_export.vision_encoder import Encoder
 from lazyllm_export.weights import Weight, copy_weights
-from lazyllm_runtime.backends.onnxruntime.nodes import queries_graph
 from lazyllm_runtime.backends.torch.encoder import WHOLE_CONFIG
 from lazyllm_runtime.bundle.manifest import (
     DTYPES,
@@ -49,9 +48,8 @@ from lazyllm_runtime.bundle.manifest import (
     TARGETS,
     Manifest,
     Quantisation,
-    graph_names,
+    engine_names,
     layer_name,
-    queries_name,
     weights_role,
 )
 from lazyllm_runtime.bundle.palettes import expand, expanded_name
@@ -152,8 +150,7 @@ class _Export:
         self._precision = Precision(checkpoint, graphs, target, dtype, quantize, fit)
         self._build = plan_build(graphs.shape.max_context) if target == "tensorrt" else None
         self._encoder = _encoder_of(checkpoint, target, dtype) if checkpoint.has_vision else None
-        names = [*graph_names(graphs.attention), *[ENCODER] * checkpoint.has_vision]
-        self._engine_names = names if self._build else []
+        self._engine_names = engine_names(graphs.shape.layers, checkpoint.has_vision) if self._build else []
         self._steps_done = 0
         self._steps = (
             2 * graphs.shape.layers + self._precision.steps + len(self._engine_names) + 2 + checkpoint.has_vision
@@ -195,9 +192,6 @@ class _Export:
             layer, own_names = graphs.layer(index)
             layer = self._for_target(self._precision.graph(layer, own_names))
             self._write_graphs(staging, {layer_name(index): layer}, self._weights(own_names))
-            if self._build:  # ONNX Runtime's back ends cut it from the layer themselves.
-                queries = queries_graph(ir.to_proto(layer.model))
-                staging.path(f"{queries_name(index)}.onnx").write_bytes(queries.SerializeToString())
 
         with refusing_failures(self._checkpoint.config, "the check of its graphs"):
             Verification(self._checkpoint, staging, shape, self._dtype, self._precision.rounded, self._report).run()

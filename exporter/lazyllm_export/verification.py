@@ -98,7 +98,6 @@ class Verification:
                 first_slot=np.array([start]),
                 key_positions=self._positions[:stop],
                 masked=np.array([call == 1]),
-                mask_switch=np.zeros(1 + (call == 1), np.int64),
                 key_cache=keys,
                 value_cache=values,
             )

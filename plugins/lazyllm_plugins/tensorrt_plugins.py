@@ -1,11 +1,8 @@
 """The operations as TensorRT IPluginV3 plugins. No wheel ships TensorRT's headers, so they are Python classes."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, fields
 from functools import cache
 from typing import Any
-
-import numpy as np
 
 from lazyllm_plugins import cuda_kernels
 from lazyllm_plugins.operations import OPERATIONS, Buffer, Operation
@@ -30,8 +27,6 @@ def register_plugins(trt: Any) -> list[Any]:
             self.operation = operation
             self.plugin_name, self.plugin_version, self.plugin_namespace = operation.name, _VERSION, ""
             self.num_outputs = len(operation.output_types(["float32"]))
-            # A PluginField borrows its array.
-            self._attributes = {name: np.array([value], np.float32) for name, value in asdict(operation).items()}
 
         def get_capability_interface(self, kind: Any) -> "Plugin":
             return self
@@ -43,9 +38,7 @@ def register_plugins(trt: Any) -> list[Any]:
             return self.clone()
 
         def get_fields_to_serialize(self) -> Any:
-            return trt.PluginFieldCollection(
-                [trt.PluginField(name, value, trt.PluginFieldType.FLOAT32) for name, value in self._attributes.items()]
-            )
+            return trt.PluginFieldCollection([])
 
         def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
             return [types[name] for name in self.operation.output_types([names[kind] for kind in input_types])]
@@ -60,9 +53,6 @@ def register_plugins(trt: Any) -> list[Any]:
             # The network is strongly typed, so the types are already the graph's.
             return bool(tensors[position].desc.format == trt.TensorFormat.LINEAR)
 
-        def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-            return self.operation.workspace_bytes([tuple(tensor.max) for tensor in inputs])
-
         def enqueue(
             self,
             input_descriptions: Sequence[Any],
@@ -74,7 +64,7 @@ def register_plugins(trt: Any) -> list[Any]:
         ) -> None:
             dtype = names[input_descriptions[0].type]
             buffers = _buffers(inputs, input_descriptions), _buffers(outputs, output_descriptions)
-            for launch in self.operation.launches(dtype, *buffers, workspace):
+            for launch in self.operation.launches(*buffers):
                 cuda_kernels.current_launcher(dtype)(launch, stream)
 
         # TensorRT requires these three. They have nothing to do: enqueue plans its launches from the shapes.
@@ -87,12 +77,10 @@ def register_plugins(trt: Any) -> list[Any]:
             trt.IPluginCreatorV3One.__init__(self)
             self._kind = kind
             self.name, self.plugin_version, self.plugin_namespace = kind.name, _VERSION, ""
-            self.field_names = trt.PluginFieldCollection(
-                [trt.PluginField(field.name, np.array([]), trt.PluginFieldType.FLOAT32) for field in fields(kind)]
-            )
+            self.field_names = trt.PluginFieldCollection([])
 
         def create_plugin(self, name: str, attributes: Any, phase: Any) -> Plugin:
-            return Plugin(self._kind(**{field.name: float(field.data[0]) for field in attributes}))
+            return Plugin(self._kind())
 
     creators = [Creator(kind) for kind in OPERATIONS]
     for creator in creators:

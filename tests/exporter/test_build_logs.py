@@ -2,17 +2,20 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import onnx
 import pytest
 import tensorrt_rtx as trt
 
-from lazyllm_export import engine_worker, engines, export
+from lazyllm_export import engines, export
+from lazyllm_runtime.backends.onnxruntime.sessions import read_graph
+from lazyllm_runtime.backends.tensorrt import build_worker, building
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.bundle.manifest import half_names
 from tests.checkpoints import make_checkpoint
 
-CONTEXT, MIB = 32768, 2**20
-CACHE_BYTES = 2 * 8 * CONTEXT * 128 * 2
+CONTEXT, MIB = 131072, 2**20
 
 
 class Log(trt.ILogger):
@@ -33,42 +36,43 @@ LOG = Log()
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
+    """Its graphs. The tests build the engines, to read the log."""
     folder = tmp_path_factory.mktemp("wide")
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "hidden_size": 256}
     make_checkpoint(
         folder / "checkpoint", num_hidden_layers=1, max_position_embeddings=CONTEXT, initializer_range=0.02, **heads
     )
-    export(folder / "checkpoint", folder / "engines", target="tensorrt")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engines.building, "build_engines", lambda paths, *_: [path.touch() for path in paths.values()])
+        export(folder / "checkpoint", folder / "engines", target="tensorrt")
     return Bundle(folder / "engines")
 
 
-def test_both_profiles_fuse_attention_store_the_weights_once_and_bound_their_scratch(wide):
-    builder = trt.Builder(LOG)
-    network, _parser = engine_worker.parse(trt, builder, LOG, str(wide.path("layer_00.onnx")))
-    kinds = [attention.causal_kind for attention in engine_worker.attentions(trt, network)]
-    assert kinds == [trt.CausalMaskKind.NONE, trt.CausalMaskKind.LOWER_RIGHT]
-    profiles = engines.profiles("layer_00", wide.manifest.shape, replace(wide.manifest.engines, package="tensorrt"))
-    plan, fused = engine_worker.build(trt, builder, network, engine_worker.configure(trt, builder, network, profiles))
-    assert plan is not None
-    assert fused
-    assert LOG.sizes("Total Weights") == [pytest.approx(wide.path("layer_00.safetensors").stat().st_size, rel=0.02)]
-    chunks, single_row = LOG.sizes("Max Scratch")
-    assert single_row < CACHE_BYTES + MIB
-    assert chunks < 3.5 * CACHE_BYTES
+def built_sizes(bundle, context, package, folder):
+    """The weights of a layer's two engines, and the scratch memory that they share."""
+    LOG.lines.clear()
+    for name in half_names(0):
+        onnx.save(building.engine_graph(name, partial(read_graph, bundle)), graph := folder / "graph.onnx")
+        builder = trt.Builder(LOG)
+        network, _parser = build_worker.parse(trt, builder, LOG, str(graph), str(bundle.folder))
+        profiles = building.profiles(name, context, replace(bundle.manifest.engines, package=package))
+        assert build_worker.build(trt, builder, network, build_worker.configure(trt, builder, network, profiles))
+    return sum(LOG.sizes("Total Weights")), max(LOG.sizes("Total Activation"))
 
 
-@pytest.mark.parametrize(("name", "count"), [("layer_00", 7 + 2), ("head", 1)])
-def test_attention_and_matmuls_accumulate_in_float32(wide, name, count):
-    nodes = onnx.load(wide.path(f"{name}.onnx"), load_external_data=False).graph.node
+def test_weights_are_stored_once_and_scratch_does_not_grow_with_the_context(wide, tmp_path):
+    short, long = (built_sizes(wide, context, "tensorrt_rtx", tmp_path) for context in (2048, CONTEXT))
+    with_both_profiles = built_sizes(wide, CONTEXT, "tensorrt", tmp_path)
+    assert short == long
+    for weights, scratch in long, with_both_profiles:
+        assert weights == pytest.approx(wide.path("layer_00.safetensors").stat().st_size, rel=0.02)
+        assert 0 < scratch < 36 * MIB
+
+
+@pytest.mark.parametrize(("name", "count"), [("qkv_00", 3), ("mlp_00", 4), ("head", 1)])
+def test_matmuls_accumulate_in_float32(wide, name, count):
+    nodes = read_graph(wide, name).graph.node
     upcast = {
         node.output[0] for node in nodes if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.FLOAT
     }
-    sums = [node for node in nodes if node.op_type in ("MatMul", "Attention")]
-    assert sum(upcast.issuperset(node.input[:3]) for node in sums) >= count
-
-
-def test_a_build_whose_attention_is_not_fused_says_so(tmp_path, caplog):
-    export(
-        make_checkpoint(tmp_path / "checkpoint", num_hidden_layers=1), tmp_path / "out", target="tensorrt", dtype="fp32"
-    )
-    assert "attention is not fused in 1 of the layers" in caplog.text
+    assert sum(upcast.issuperset(node.input) for node in nodes if node.op_type == "MatMul") == count

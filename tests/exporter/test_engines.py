@@ -4,14 +4,15 @@ import json
 import sys
 
 import numpy as np
-import onnx
 import pytest
 from safetensors.torch import load_file
 
 from lazyllm_export import engines, export
 from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.backends.onnxruntime.sessions import read_graph
+from lazyllm_runtime.backends.tensorrt import building
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.manifest import graph_names
+from lazyllm_runtime.bundle.manifest import engine_names
 from tests.checkpoints import LAYERS, last_logits, load_model, make_checkpoint, random_prompt
 from tests.engines import tune
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, random_cuts
@@ -21,28 +22,25 @@ def assert_all_engines_built(folder, layers):
     bundle = Bundle(folder)
     bundle.verify_files(".engine")
     assert len(bundle.manifest.attention) == layers
-    for name in graph_names(bundle.manifest.attention):
+    for name in engine_names(layers, has_vision=False):
         assert bundle.path(f"{name}.engine").read_bytes()[1:4] == b"trt"
-    for name, plugin in ("importance", b"LazyImportance"), ("top_k", b"LazyTopK"), ("merge", b"LazyMerge"):
+    for name, plugin in ("top_k", b"LazyTopK"), ("merge", b"LazyMerge"):
         assert plugin in bundle.path(f"{name}.engine").read_bytes()
-    assert b"Lazy" not in bundle.path("layer_00.engine").read_bytes()
+    assert b"Lazy" not in bundle.path("qkv_00.engine").read_bytes()
 
 
 def test_every_graph_builds_and_the_manifest_says_how(engine_bundle):
     assert_all_engines_built(engine_bundle, LAYERS)
     build = json.loads((engine_bundle / "manifest.json").read_text())["engines"]
     assert build["version"] == __import__(build["package"]).__version__
-    assert (engine_bundle / "layer_00.engine").read_bytes() != (engine_bundle / "layer_01.engine").read_bytes()
+    assert (engine_bundle / "mlp_00.engine").read_bytes() != (engine_bundle / "mlp_01.engine").read_bytes()
 
 
-def test_a_layers_weights_are_in_its_engine_once(engine_bundle):
-    weight = load_file(engine_bundle / "layer_01.safetensors")["model.layers.1.mlp.up_proj.weight"]
-    plan = (engine_bundle / "layer_01.engine").read_bytes()
-    assert all(plan.count(value.tobytes()) == 1 for value in weight.numpy()[:3, 0])
-
-
-def test_plugins_are_serialised_with_their_attributes(engine_bundle):
-    assert np.float32(0.25).tobytes() in (engine_bundle / "importance.engine").read_bytes().partition(b"scale")[2]
+@pytest.mark.parametrize("matrix", ["self_attn.q_proj", "self_attn.v_proj", "self_attn.o_proj", "mlp.up_proj"])
+def test_a_layers_weights_are_in_the_engines_once(engine_bundle, matrix):
+    weight = load_file(engine_bundle / "layer_01.safetensors")[f"model.layers.1.{matrix}.weight"]
+    plans = b"".join(path.read_bytes() for path in engine_bundle.glob("*_01.engine"))
+    assert all(plans.count(value.tobytes()) == 1 for value in weight.numpy()[:3, 0])
 
 
 @pytest.mark.parametrize(("dtype", "backend", "tolerance"), [(None, "onnxruntime", 0.03), ("bf16", "torch", 0.3)])
@@ -56,7 +54,7 @@ def test_half_precision_builds_and_stays_finite_with_large_states(dtype, backend
     assert_all_engines_built(out, 2)
     assert Bundle(out).manifest.dtype == ("bfloat16" if dtype else "float16")
     assert [step[1:] for step in steps] == [(done, len(steps)) for done in range(len(steps))]
-    assert "Engine layer_01" in [step[0] for step in steps]
+    assert "Engine mlp_01" in [step[0] for step in steps]
     assert list(cache_folder.rglob("*.timings"))
     logits = LLM(out, backend=backend, device="cpu").next_logits(random_prompt(50), "dense")
     np.testing.assert_allclose(logits, last_logits(model, random_prompt(50)), atol=tolerance, rtol=0)
@@ -78,20 +76,19 @@ def test_the_graphs_given_to_tensorrt_follow_the_reference(graphs_llm, model, sc
     assert_follows_reference(graphs_llm, model, schedule)
 
 
-def test_attention_avoids_what_tensorrt_gets_silently_wrong(engine_bundle):
-    graph = onnx.load(engine_bundle / "layer_00.onnx").graph
-    (attention,) = (node for node in graph.node if node.op_type == "Attention")
-    assert [attribute.name for attribute in attention.attribute] == ["scale"]  # no is_causal
-    assert len(attention.input) == 4  # a mask, and no nonpad_kv_seqlen
-    assert {node.domain for node in graph.node} == {""}
+def test_a_layers_engines_take_flat_rows_by_index_and_know_of_no_cache(engine_bundle):
+    for name, inputs in ("qkv_00", ["states", "rows", "positions"]), ("mlp_00", ["states", "rows", "context"]):
+        graph = read_graph(Bundle(engine_bundle), name).graph
+        assert [value.name for value in graph.input] == inputs
+        assert {node.domain for node in graph.node} == {""}
 
 
 def test_a_builder_that_aborts_is_one_error_and_leaves_nothing(checkpoint, tmp_path, monkeypatch):
     def aborting(command, **options):
         return popen([sys.executable, "-c", "import os; print('head', flush=True); os.abort()"], **options)
 
-    popen = engines.Popen
-    monkeypatch.setattr(engines, "Popen", aborting)
+    popen = building.Popen
+    monkeypatch.setattr(building, "Popen", aborting)
     with pytest.raises(LazyLLMError, match=r"could not build head.*status -6"):
         export(checkpoint, tmp_path / "out", target="tensorrt")
     assert not list(tmp_path.iterdir())

@@ -24,11 +24,11 @@ def test_a_family_matches_transformers_and_the_reference(family, tmp_path, monke
     assert_is_the_model(bundle, checkpoint, load_model(checkpoint), monkeypatch)
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text", "gpt2"])
 def test_a_family_builds_for_tensorrt(family, tmp_path):
     checkpoint, bundle = family_checkpoint(family, tmp_path), tmp_path / "engines"
     export(checkpoint, bundle, target="tensorrt", dtype="float32" if family == "qwen2" else "float16")
-    assert Bundle(bundle).path("layer_01.engine").read_bytes()[1:4] == b"trt"
+    assert Bundle(bundle).path("mlp_01.engine").read_bytes()[1:4] == b"trt"
     check = assert_matches if family == "qwen2" else assert_near_in_float16
     check(LLM(bundle, device="cpu"), load_model(checkpoint))
 
@@ -37,11 +37,6 @@ def test_a_norm_that_scales_in_float32_runs_in_float16(tmp_path):
     checkpoint = family_checkpoint("gemma2", tmp_path, num_hidden_layers=2)
     export(checkpoint, tmp_path / "engines", target="onnxruntime", dtype="float16")
     assert_near_in_float16(LLM(tmp_path / "engines"), load_model(checkpoint))
-
-
-def test_soft_capping_is_refused_for_tensorrt(tmp_path):
-    with pytest.raises(LazyLLMError, match=r"soft-capping.*--target onnxruntime"):
-        export(family_checkpoint("gemma2", tmp_path, num_hidden_layers=1), tmp_path / "engines", target="tensorrt")
 
 
 def test_longrope_is_refused_where_its_frequencies_would_change(tmp_path):

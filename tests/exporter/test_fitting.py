@@ -130,7 +130,7 @@ def test_other_families_types_and_targets(family, target, dtype, precision, tmp_
     export(checkpoint, folder, target=target, dtype=dtype, quantize=precision, time_budget=1e-3)
     logits = LLM(folder, device="cpu").next_logits(PROMPT, "dense")
     assert relative_error(logits, last_logits(with_stored_weights(checkpoint, folder), PROMPT)) < 0.04
-    assert (folder / "layer_00.engine").exists() == (target == "tensorrt")
+    assert (folder / "mlp_00.engine").exists() == (target == "tensorrt")
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])

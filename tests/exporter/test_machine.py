@@ -62,12 +62,12 @@ def test_the_choice_on_other_machines(gpu, monkeypatch):
 def test_llama2_7b_fits_24_gb_and_not_12(gpu):
     model = weightless_model(LlamaConfig(), torch.float16, "eager")
     needs = machine.Needs.of(model, ModelShape(32, 4096, 32, 32, 128, 32000, 4096), "tensorrt", "float16", None)
-    assert (needs.bundle, needs.to_run) == pytest.approx((2 * 13.48e9, 13.48e9 + 2**31), rel=0.01)
+    assert (needs.bundle, needs.to_run) == pytest.approx((2 * 13.48e9, 13.48e9 + 2**29), rel=0.01)
     gpu(24e9)
     machine.require_memory(needs, "tensorrt", was_chosen=True)
     gpu(12e9)
     machine.require_memory(needs, "tensorrt", was_chosen=False)
-    with pytest.raises(LazyLLMError, match=r"15\.6 GB.*H100 has 12 GB.*int4"):
+    with pytest.raises(LazyLLMError, match=r"14 GB.*H100 has 12 GB.*int4"):
         machine.require_memory(needs, "tensorrt", was_chosen=True)
 
 

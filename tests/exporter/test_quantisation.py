@@ -138,7 +138,7 @@ def test_a_shape_that_does_not_divide_is_kept_and_reported(tmp_path, caplog):
 def test_tensorrt_builds_it_and_its_graphs_are_right(precision, tmp_path):
     checkpoint = make_checkpoint(tmp_path / "checkpoint", num_hidden_layers=1)
     export(checkpoint, tmp_path / "engines", target="tensorrt", dtype="float32", quantize=precision)
-    assert (tmp_path / "engines" / "layer_00.engine").stat().st_size > 0
+    assert (tmp_path / "engines" / "mlp_00.engine").stat().st_size > 0
     model, prompt = with_stored_weights(checkpoint, tmp_path / "engines"), random_prompt(30)
     logits = LLM(tmp_path / "engines", device="cpu").next_logits(prompt, "dense")
     assert relative_error(logits, last_logits(model, prompt)) < 0.03

@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -12,14 +13,17 @@ import torch
 from lazyllm_export import export
 from lazyllm_export.engines import runnable_package
 from lazyllm_runtime import LLM
-from lazyllm_runtime.backends.base import GPU_TUNING
+from lazyllm_runtime.backends.paged.decode import KernelAttention
+from lazyllm_runtime.backends.paged.tiles import TiledAttention
 from lazyllm_runtime.backends.streams import Streams
+from lazyllm_runtime.backends.torch.kernels import load_kernels
 from lazyllm_runtime.backends.torch.memory import TorchMemory, require_device
-from lazyllm_runtime.backends.torch.selection import KernelSelection, load_kernels
+from lazyllm_runtime.backends.torch.selection import KernelSelection
 from lazyllm_runtime.planning.reranker import Reranker
 from lazyllm_tools.tolerances import TOLERANCES
 from tests.checkpoints import last_logits, load_model, make_checkpoint, random_prompt
-from tests.engines import Recorder, backend_of, watching
+from tests.engines import Recorder, backend_of, scheduler_of, watching
+from tests.families import FAMILIES
 from tests.methods import (
     DOCUMENTS,
     PREAMBLE,
@@ -28,7 +32,8 @@ from tests.methods import (
     assert_critiprefill_follows_reference,
     assert_drafts_change_nothing,
 )
-from tests.plugins.kernel_cases import CASES, CHECKS
+from tests.plugins.attention_cases import check_attention
+from tests.plugins.kernel_cases import CASES, CHECKS, DTYPES
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, observe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
@@ -64,6 +69,15 @@ def test_kernels_match_numpy(check, dtype):
     CHECKS[check](run, dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_paged_attention_matches_plain_attention(dtype):
+    memory = TorchMemory(require_device(DEVICE))
+    for spare_parts in 1, 300:
+        with memory.active():
+            check_attention(memory, KernelAttention(memory, load_kernels(memory, dtype), spare_parts), dtype)
+    check_attention(memory, TiledAttention(memory), dtype)
+
+
 @pytest.fixture(scope="module")
 def long_checkpoint(tmp_path_factory):
     """Long enough for several chunks, and for a k past TensorRT's own TopK."""
@@ -81,11 +95,15 @@ def exported(long_checkpoint, tmp_path_factory):
     return folder_for
 
 
-def open_on_gpu(exported, backend, dtype, **options):
+def skip_unless_installed(backend):
     if backend == "tensorrt" and not runnable_package():
         pytest.skip("no TensorRT that runs on this GPU is installed")
     if backend == "onnxruntime" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         pytest.skip("onnxruntime-gpu is not installed")
+
+
+def open_on_gpu(exported, backend, dtype, **options):
+    skip_unless_installed(backend)
     return LLM(exported(backend, dtype), backend=backend, device=DEVICE, **options)
 
 
@@ -131,12 +149,44 @@ def test_drafts_change_no_token(exported, backend):
     assert_drafts_change_nothing(llm, prompt, "dense", speculate="streams")
 
 
-def test_decode_is_replayed_and_no_capture_fails(exported, caplog):
-    llm = open_on_gpu(exported, "torch", "float16")
-    llm.generate_batch([random_prompt(40, seed) for seed in range(3)], 24, EDGE_SCHEDULES["revival budget"])
-    assert backend_of(llm).replays._graphs
-    assert not backend_of(llm).replays._failures
-    assert not [record for record in caplog.records if record.name.startswith("lazyllm")]  # torch logs too.
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+def test_a_full_pool_preempts_and_shares_slots_with_the_same_answers(exported, backend):
+    roomy = open_on_gpu(exported, backend, "float32")
+    tight = open_on_gpu(exported, backend, "float32", kv_cache_mb=3, prefix_cache_mb=1)
+    prompts, asked = [random_prompt(40) + random_prompt(9, seed) for seed in range(3)], {"n": 2, "ignore_eos": True}
+    found, expected = (llm.generate_batch(prompts, 150, "dense", **asked) for llm in (tight, roomy))
+    assert [each.token_ids for each in found] == [each.token_ids for each in expected]
+    assert scheduler_of(tight).preemptions
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+def test_windows_and_soft_capping_follow_the_reference(backend, tmp_path):
+    skip_unless_installed(backend)
+    checkpoint = make_checkpoint(tmp_path / "model", family="gemma2", num_hidden_layers=3, **FAMILIES["gemma2"])
+    export(checkpoint, tmp_path / "engines", target=backend, dtype="float32")
+    llm = LLM(tmp_path / "engines", device=DEVICE)
+    assert_follows_reference(llm, load_model(checkpoint), EDGE_SCHEDULES["first layer"])
+
+
+@pytest.mark.skipif(
+    runnable_package() != "tensorrt_rtx", reason="its engines are TensorRT-RTX's, which does not run here"
+)
+def test_a_released_tensorrt_bundle_gets_new_engines_and_gives_its_tokens():
+    llm = LLM(Path(__file__).parents[1] / "fixtures" / "658ea32" / "tensorrt")
+    assert llm.generate("Stored engines keep their shapes.", 4, "dense").token_ids == [56, 33, 111, 163]
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+def test_decode_is_replayed_and_no_capture_fails(exported, backend, caplog):
+    llm = open_on_gpu(exported, backend, "float16")
+    if (replays := backend_of(llm).replays) is None:
+        pytest.skip("TensorRT-RTX captures for itself")
+    prompts = [random_prompt(5 + 61 * seed % 900, seed) for seed in range(16)]
+    llm.generate_batch(prompts, 256, "dense", speculate="off", ignore_eos=True)
+    assert 0 < len(replays._graphs) <= 6
+    llm.generate_batch(prompts[:3], 24, EDGE_SCHEDULES["revival budget"])
+    assert not replays._failures
+    assert not [record for record in caplog.records if record.name == "lazyllm_runtime"]  # torch logs too.
 
 
 def test_with_no_flags_the_export_chooses_this_gpu_and_the_bundle_runs_on_it(long_checkpoint, tmp_path):
@@ -161,7 +211,7 @@ def test_critiprefill_and_superposition_in_float16_agree_with_the_cpu(exported, 
     np.testing.assert_allclose(*logits, atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("length", [GPU_TUNING.slot_bucket - 6, 8300])
+@pytest.mark.parametrize("length", [250, 8300])
 @pytest.mark.parametrize("policy", ["dense", "paper"])
 @pytest.mark.parametrize(
     ("backend", "dtype", "tolerance"),
@@ -186,9 +236,9 @@ def test_half_precision_agrees_with_the_cpu(exported, backend, dtype, tolerance,
     def compared(*arguments):
         """As lazyllm-diff judges: whatever the GPU dropped scores at most a near-tie above whatever it kept."""
         chosen, scores = choices.pop(0)
-        kept = gpu_top_k(*arguments)
+        kept = backend_of(gpu).memory.download(gpu_top_k(*arguments))
         gaps.append(1 - scores[kept].min() / np.delete(scores, kept).max())
-        return chosen
+        return backend_of(gpu).memory.array(chosen)
 
     with patch.object(backend_of(cpu), "top_k", recorded):
         completion, _, expected = observe(cpu, prompt, 12, policy)

@@ -1,5 +1,7 @@
-// Just enough of CUDA to run the kernels' own source on a CPU. Blocks run one after another. A block's threads are
-// fibers that run from barrier to barrier, in an order the caller chooses, so a missing barrier shows.
+// Just enough of CUDA to run the kernels' own source on a CPU. Blocks run one after another, and so do their warps.
+// Threads are fibers that run from barrier to barrier, in an order the caller chooses, so a missing barrier shows.
+#undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -13,6 +15,7 @@
 #define __device__
 #define __shared__ static
 #define __launch_bounds__(threads)
+#define __expf expf
 
 struct Dim { unsigned x, y; };
 static Dim threadIdx, blockIdx, blockDim, gridDim;
@@ -22,40 +25,92 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline int atomicAdd(int* target, int value) { return std::exchange(*target, *target + value); }
 
+enum Stop { NOT_STARTED, AT_WARP_BARRIER, AT_BLOCK_BARRIER, FINISHED };
 struct Fiber {
     ucontext_t context;
-    bool finished;
+    jmp_buf jump;
+    Stop stop;
+    float offered[2];  // to its warp, in turns, so that one barrier serves an exchange
+    int turn;
     alignas(16) char stack[1 << 15];
 };
-static Fiber fibers[1024];
-static ucontext_t scheduler;
+constexpr unsigned WARP = 32;
+static Fiber fibers[1024], scheduler;
 static std::function<void()> kernel_call;
 
-inline void __syncthreads() { swapcontext(&fibers[threadIdx.x].context, &scheduler); }
-
-static void fiber_main() {
-    kernel_call();
-    fibers[threadIdx.x].finished = true;
+// swapcontext makes a system call, but it is the only switch that the address sanitizer follows.
+__attribute__((noinline)) static void switch_fiber(Fiber& from, Fiber& to) {
+#ifdef __SANITIZE_ADDRESS__
+    swapcontext(&from.context, &to.context);
+#else
+    if (_setjmp(from.jump)) return;
+    if (&to != &scheduler && to.stop == NOT_STARTED) setcontext(&to.context);
+    _longjmp(to.jump, 1);
+#endif
 }
 
-static void run_block(bool backwards) {
-    for (unsigned thread = 0; thread < blockDim.x; ++thread) {
-        Fiber& fiber = fibers[thread];
+static void stop_at(Stop stop) {
+    fibers[threadIdx.x].stop = stop;
+    switch_fiber(fibers[threadIdx.x], scheduler);
+}
+
+inline void __syncthreads() { stop_at(AT_BLOCK_BARRIER); }
+
+static int offer(float value) {
+    Fiber& own = fibers[threadIdx.x];
+    own.offered[own.turn ^= 1] = value;
+    stop_at(AT_WARP_BARRIER);
+    return own.turn;
+}
+
+inline float __shfl_xor_sync(unsigned, float value, unsigned distance) {
+    if (distance >= WARP) abort();
+    const int turn = offer(value);
+    return fibers[threadIdx.x ^ distance].offered[turn];
+}
+
+inline bool __any_sync(unsigned, bool value) {
+    const int turn = offer(value);
+    const Fiber* warp = fibers + threadIdx.x / WARP * WARP;
+    return std::any_of(warp, warp + WARP, [=](const Fiber& each) { return each.offered[turn] != 0; });
+}
+
+static void fiber_main() {
+    for (;;) {
+        kernel_call();
+        stop_at(FINISHED);
+    }
+}
+
+static Stop run_thread(unsigned thread) {
+    Fiber& fiber = fibers[threadIdx.x = thread];
+    if (fiber.stop == NOT_STARTED) {
         getcontext(&fiber.context);
         fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
-        fiber.context.uc_link = &scheduler;
-        fiber.finished = false;
         makecontext(&fiber.context, fiber_main, 0);
         fiber.context.uc_stack = {};  // Or the address sanitizer forgets the stack's red zones at every switch.
     }
-    for (unsigned finished = 0; finished < blockDim.x;) {
-        for (unsigned turn = 0; turn < blockDim.x; ++turn) {
-            threadIdx.x = backwards ? blockDim.x - 1 - turn : turn;
-            swapcontext(&scheduler, &fibers[threadIdx.x].context);
-            finished += fibers[threadIdx.x].finished;
+    switch_fiber(scheduler, fiber);
+    return fiber.stop;
+}
+
+// Runs each of `count`, again while they stop at `barrier`. If some wait where the others do not, a GPU would hang.
+template <typename Run>
+static Stop run_together(unsigned count, bool backwards, Stop barrier, Run run) {
+    Stop stop;
+    do {
+        stop = run(backwards ? count - 1 : 0);
+        for (unsigned turn = 1; turn < count; ++turn) {
+            if (run(backwards ? count - 1 - turn : turn) != stop) abort();
         }
-        if (finished && finished < blockDim.x) abort();  // Some threads wait at a barrier that the others left out.
-    }
+    } while (stop == barrier);
+    return stop;
+}
+
+static void run_block(bool backwards) {
+    run_together(blockDim.x / WARP, backwards, AT_BLOCK_BARRIER, [=](unsigned warp) {
+        return run_together(WARP, backwards, AT_WARP_BARRIER, [=](unsigned lane) { return run_thread(warp * WARP + lane); });
+    });
 }
 
 template <typename... Parameters, size_t... Places>
@@ -68,7 +123,7 @@ template <typename... Parameters>
 bool launch(void (*kernel)(Parameters...), Dim grid, unsigned threads, void** arguments, const int* sizes, bool backwards) {
     const std::vector<int> expected{sizeof(Parameters)..., 0};
     if (!std::equal(expected.begin(), expected.end(), sizes)) return false;
-    if (!grid.x || !grid.y || grid.y > 65535 || !threads || threads > 1024) return false;
+    if (!grid.x || !grid.y || grid.y > 65535 || !threads || threads > 1024 || threads % WARP) return false;
     kernel_call = [=] { call(kernel, arguments, std::index_sequence_for<Parameters...>()); };
     gridDim = grid;
     blockDim = {threads, 1};

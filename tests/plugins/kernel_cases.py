@@ -12,6 +12,7 @@ HIDDEN = np.finfo(np.float32).max
 
 
 def check_importance(run, dtype):
+    """Of the graph. The kernel is paged, and has its cases in attention_cases.py."""
     random = np.random.default_rng(0)
     for heads, kv_heads, head_size, filled, count, window, spread, softcap, reach in [
         (1, 1, 16, 1, 1, 1, 1, 0, 0),
@@ -79,6 +80,6 @@ def check_merge(run, dtype):
         assert revived.tobytes() == expected[revived_rows].tobytes()
 
 
-CHECKS = {"importance": check_importance, "top_k": check_top_k, "merge": check_merge}
+CHECKS = {"top_k": check_top_k, "merge": check_merge}
 DTYPES = ["float32", "float16", "bfloat16"]
 CASES = [(check, dtype) for check in CHECKS for dtype in DTYPES if check != "top_k" or dtype == "float32"]

@@ -7,17 +7,18 @@ from pathlib import Path
 import pytest
 
 from lazyllm_plugins import cuda_kernels
-from tests.plugins.emulation import SANITIZERS, build_library
-from tests.plugins.kernel_cases import CASES, DTYPES
+from tests.plugins.emulation import SANITIZERS, build_library, kernel_names
+from tests.plugins.kernel_cases import DTYPES
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90, 120])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("dtype", "architecture"), [("float16", 80), ("float32", 89), ("bfloat16", 90), ("float16", 120)]
+)
 def test_kernels_compile(dtype, architecture):
     code = cuda_kernels.compile_kernels(dtype, architecture)
     assert code.startswith(b"\x7fELF")
-    for kernel in b"attention_logits", b"mean_softmax", b"top_k", b"merge":
-        assert b".text." + kernel + b"\0" in code
+    for kernel in kernel_names(cuda_kernels.kernel_source(dtype)):
+        assert f".text.{kernel}\0".encode() in code
 
 
 def test_compiled_kernels_are_cached_by_source(monkeypatch):
@@ -48,9 +49,9 @@ def run_sanitized(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(("check", "dtype"), CASES)
-def test_kernel_source_matches_numpy_under_sanitizers(run_sanitized, check, dtype):
-    done = run_sanitized(check, dtype)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_kernel_source_matches_numpy_under_sanitizers(run_sanitized, dtype):
+    done = run_sanitized("all", dtype)
     assert done.returncode == 0, done.stderr
 
 

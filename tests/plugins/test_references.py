@@ -1,6 +1,4 @@
-"""The forms of the operations that are not kernels: the ONNX function bodies, and torch's."""
-
-from functools import partial
+"""The forms of the operations that are not kernels: the ONNX function bodies, and those in torch or NumPy."""
 
 import onnx_ir as ir
 import onnxruntime
@@ -9,8 +7,12 @@ import torch
 
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
 from lazyllm_plugins.operations import Importance, TopK
+from lazyllm_runtime.backends.memory import Memory
+from lazyllm_runtime.backends.paged.tiles import TiledAttention
+from lazyllm_runtime.backends.torch.memory import TorchMemory
 from lazyllm_runtime.backends.torch.selection import TorchSelection
-from tests.plugins.kernel_cases import CASES, CHECKS
+from tests.plugins.attention_cases import check_attention
+from tests.plugins.kernel_cases import CASES, CHECKS, DTYPES, check_importance
 
 
 def with_one_head(inputs):
@@ -34,9 +36,7 @@ def run_onnx(operation, inputs, outputs):
 
 
 def run_torch(operation, inputs, outputs):
-    if isinstance(operation, Importance):
-        function = partial(TorchSelection().importance, operation)
-    elif isinstance(operation, TopK):
+    if isinstance(operation, TopK):
         function, inputs = TorchSelection().top_k, with_one_head(inputs)
     else:
         function = TorchSelection().merge
@@ -47,3 +47,14 @@ def run_torch(operation, inputs, outputs):
 @pytest.mark.parametrize(("check", "dtype"), [case for case in CASES if "bfloat16" not in case])
 def test_references_match_numpy(run, check, dtype):
     CHECKS[check](run, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_importance_graph_matches_numpy(dtype):
+    check_importance(run_onnx, dtype)
+
+
+@pytest.mark.parametrize("memory", [Memory(), TorchMemory(torch.device("cpu"))], ids=["numpy", "torch"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_tiled_attention_matches_plain_attention(memory, dtype):
+    check_attention(memory, TiledAttention(memory), dtype)

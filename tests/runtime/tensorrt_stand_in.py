@@ -5,11 +5,13 @@ The work is done by ONNX Runtime, on the graph that the engine was built from, a
 """
 
 import re
+from functools import partial
 
 import numpy as np
-import onnxruntime
 
-from lazyllm_export.engines import profiles
+from lazyllm_plugins.cache import cache_path
+from lazyllm_runtime.backends.onnxruntime.sessions import CPU_PROVIDER, open_model, read_graph
+from lazyllm_runtime.backends.tensorrt.building import engine_graph, profiles
 
 _TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int64)": "int64"}
 
@@ -66,11 +68,11 @@ class IRuntimeConfig(Checked):
 class Runtime(Checked):
     def __init__(self, bundle):
         self._bundle = bundle
-        self._contexts = []
+        self._contexts, self._is_replaying = [], False
 
     def deserialize_cuda_engine(self, plan):
-        roles = (role for role in self._bundle.manifest.files if role.endswith(".engine"))
-        name = next(role for role in roles if self._bundle.path(role).read_bytes() == plan).removesuffix(".engine")
+        paths = [*self._bundle.folder.glob("*.engine"), *cache_path("engines").glob("*/*.engine")]
+        name = next(path.stem for path in paths if path.stat().st_size == len(plan) and path.read_bytes() == plan)
         return ICudaEngine(self, name)
 
 
@@ -78,10 +80,9 @@ class ICudaEngine(Checked):
     def __init__(self, runtime, name):
         manifest = runtime._bundle.manifest
         self._runtime = runtime
-        self._profiles = profiles(name, manifest.shape, manifest.engines)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(runtime._bundle.path(f"{name}.onnx"), options)
+        self._profiles = profiles(name, manifest.shape.max_context, manifest.engines)
+        graph = engine_graph(name, partial(read_graph, runtime._bundle))
+        self._session = open_model(runtime._bundle, graph, name, 1, CPU_PROVIDER)
         self._inputs = {value.name: value for value in self._session.get_inputs()}
         self._tensors = self._inputs | {value.name: value for value in self._session.get_outputs()}
 
@@ -111,6 +112,7 @@ class IExecutionContext(Checked):
     def __init__(self, engine):
         self._engine, self._profile, self._runs = engine, engine._profiles[0], 0
         self._shapes, self._addresses, self._sizes = {}, {}, {}
+        self._is_captured = False
 
     def set_optimization_profile_async(self, index, stream):
         assert not self._shapes
@@ -122,6 +124,7 @@ class IExecutionContext(Checked):
         self._scratch = address
 
     def set_input_shape(self, name, shape):
+        assert not self._is_captured
         for declared, size in zip(self._engine._inputs[name].shape, shape, strict=True):
             least, _, most = self._profile[declared] if isinstance(declared, str) else [declared] * 3
             if not least <= size <= most:
@@ -138,11 +141,13 @@ class IExecutionContext(Checked):
         return [size if isinstance(size, int) else self._sizes.get(size, self._sizes.get("count")) for size in shape]
 
     def set_tensor_address(self, name, address):
+        assert not self._is_captured
         self._addresses[name] = address
         return address != 0
 
     def execute_async_v3(self, stream):
         assert self._scratch
+        self._is_captured |= self._engine._runtime._is_replaying  # It may never change after that.
         binding = self._engine._session.io_binding()
         for name, value in self._engine._tensors.items():
             assert self._addresses[name] == self._addresses[name.removesuffix("_out")]  # Aliases share their address.

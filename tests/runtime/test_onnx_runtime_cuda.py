@@ -23,9 +23,10 @@ def test_the_cpu_package_is_an_error(bundle, monkeypatch):
         LLM(bundle, device="cuda")
 
 
-def test_float32_attention_would_run_on_the_cpu_and_is_refused(bundle, gpu_package):
-    with pytest.raises(LazyLLMError, match="--dtype float16"):
-        LLM(bundle, device="cuda")
+def test_bfloat16_is_refused(bundle_copy, gpu_package):
+    edit_json(bundle_copy / "manifest.json", dtype="bfloat16")
+    with pytest.raises(LazyLLMError, match=r"bfloat16.*--backend torch"):
+        LLM(bundle_copy, device="cuda")
 
 
 def test_a_fall_back_to_the_cpu_is_an_error(bundle_copy, gpu_package, monkeypatch):
@@ -46,7 +47,6 @@ def test_our_side_follows_the_reference_with_cpu_sessions_on_torch_tensors(bundl
         session.get_providers = onnxruntime.get_available_providers
         return session
 
-    monkeypatch.setattr(cuda, "_DTYPE", "float32")
     monkeypatch.setattr(cuda, "require_device", lambda name: torch.device("cpu"))
     monkeypatch.setattr(cuda, "_register_shared_arena", lambda index: None)
     monkeypatch.setattr(cuda, "open_session", cpu_session)

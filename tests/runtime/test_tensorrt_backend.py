@@ -4,19 +4,21 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends.tensorrt import backend as tensor_rt
+from lazyllm_runtime.backends.tensorrt import migration
 from lazyllm_runtime.backends.torch import memory as torch_memory
 from lazyllm_runtime.backends.torch import replays
 from lazyllm_runtime.bundle import Bundle
 from tests.checkpoints import CONTEXT, edit_json, random_prompt
+from tests.engines import record_calls
 from tests.methods import (
     assert_answer_follows_reference,
     assert_critiprefill_follows_reference,
@@ -25,11 +27,13 @@ from tests.methods import (
 from tests.runtime.tensorrt_stand_in import Checked, IExecutionContext, IRuntimeConfig, Runtime
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
 
 @pytest.fixture
 def built_by(engine_bundle, tmp_path):
-    def copy(**changes):
-        folder = shutil.copytree(engine_bundle, tmp_path / "engines")
+    def copy(source=engine_bundle, **changes):
+        folder = shutil.copytree(source, tmp_path / "engines")
         build = json.loads((folder / "manifest.json").read_text())["engines"]
         edit_json(folder / "manifest.json", engines=build | changes)
         return folder
@@ -38,10 +42,10 @@ def built_by(engine_bundle, tmp_path):
 
 
 @pytest.fixture
-def pretend_gpu(monkeypatch):
+def pretend_gpu(monkeypatch, emulated_kernels):
     def pretend(name, capability):
         monkeypatch.setattr(tensor_rt, "require_device", lambda name: torch.device("cpu"))
-        monkeypatch.setattr(tensor_rt, "load_kernels", lambda memory, dtype: None)
+        monkeypatch.setattr(tensor_rt, "load_kernels", lambda memory, dtype: emulated_kernels(dtype))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
 
@@ -66,21 +70,29 @@ class WithRuntime:
 def stand_in(built_by, pretend_gpu, monkeypatch):
     """TensorRT 11's lean runtime has the same runtime interface as the full package, and installs without a GPU."""
 
-    def load(package="tensorrt_rtx"):
+    def load(package="tensorrt_rtx", **changes):
         real = __import__("tensorrt_lean" if package == "tensorrt" else package)
-        folder = built_by(package=package, version=real.__version__, gpu="X (sm_89)" if package == "tensorrt" else None)
+        gpu = "X (sm_89)" if package == "tensorrt" else None
+        folder = built_by(**{"package": package, "version": real.__version__, "gpu": gpu} | changes)
         runtime, address = Runtime(Bundle(folder)), torch_memory.TorchMemory.address
 
         def aligned_address(memory, array):
             assert array.storage_offset() * array.element_size() % 256 == 0  # CUDA allocations start aligned.
             return address(memory, array)
 
+        def capture(run, pool_owner):
+            def replay():
+                runtime._is_replaying = True
+                run()
+                runtime._is_replaying = False
+
+            return SimpleNamespace(replay=replay)
+
         pretend_gpu("X", (8, 9))
         monkeypatch.setattr(Checked, "trt", real)
         monkeypatch.setattr(tensor_rt, "import_tensorrt", lambda name: WithRuntime(real, runtime))
         monkeypatch.setattr(tensor_rt, "register_plugins", lambda trt: None)
-        monkeypatch.setattr(tensor_rt, "GPU_TUNING", replace(tensor_rt.GPU_TUNING, slot_bucket=8))
-        monkeypatch.setattr(replays, "capture_cuda_graph", lambda run, pool_owner: SimpleNamespace(replay=run))
+        monkeypatch.setattr(replays, "capture_cuda_graph", capture)
         monkeypatch.setattr(torch_memory.TorchMemory, "address", aligned_address)
         return folder, runtime
 
@@ -88,7 +100,7 @@ def stand_in(built_by, pretend_gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("package", ["tensorrt", "tensorrt_rtx"])
-def test_every_call_fits_the_real_signatures_profiles_and_alignment(stand_in, model, package):
+def test_every_call_fits_the_real_signatures_profiles_and_alignment(stand_in, model, package, monkeypatch):
     folder, runtime = stand_in(package)
     llm = LLM(folder)
     for schedule in EDGE_SCHEDULES.values():
@@ -100,9 +112,36 @@ def test_every_call_fits_the_real_signatures_profiles_and_alignment(stand_in, mo
     assert_drafts_change_nothing(llm, random_prompt(45), EDGE_SCHEDULES["revival budget"])
     prompts = [random_prompt(20 + 9 * seed, seed) for seed in range(3)]
     alone = [llm.generate(prompt, 12, "paper").token_ids for prompt in prompts]
+    calls = record_calls(llm, monkeypatch)
     assert [each.token_ids for each in llm.generate_batch(prompts, 12, "paper")] == alone
+    assert {len(rows) for _, rows in calls} == {3}
     assert all(context._runs for context in runtime._contexts)
+    assert any(context._is_captured for context in runtime._contexts) == (package == "tensorrt")
     assert len({context._scratch for context in runtime._contexts}) == 1
+
+
+@pytest.mark.parametrize("release", ["658ea32", "49df425"])
+def test_a_released_bundle_gets_new_engines_once_and_gives_its_tokens(stand_in, release, tmp_path, monkeypatch, caplog):
+    """TensorRT-RTX really builds them. The version that built the old ones no longer matters."""
+    monkeypatch.setenv("LAZYLLM_CACHE", str(tmp_path / "cache"))
+    folder, _ = stand_in(source=FIXTURES / release / "tensorrt", version="1.0.0")
+    before, text = {path: path.read_bytes() for path in folder.iterdir()}, "Stored engines keep their shapes."
+    for _ in range(2):
+        llm = LLM(folder)
+        found = llm.generate_batch([text, text + " All."], 8, "dense")[0]
+        assert found.token_ids == [56, 33, 111, 163, 120, 133, 171, 146]
+        assert llm.generate(text, 4, {"cuts": [{"layer": 0, "keep": 0.3}]}).token_ids == [56, 33, 2, 33]
+    assert caplog.text.count("new ones are being built") == 1
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+    (engine,) = (tmp_path / "cache").rglob("mlp_01.engine")
+    assert engine.read_bytes()[1:4] == b"trt"
+    engine.write_bytes(b"ftrt")
+    monkeypatch.setattr(migration, "build_engines", Mock(side_effect=LazyLLMError("built again")))
+    for cache in tmp_path / "cache", engine:  # A damaged cache, and one that cannot be written.
+        monkeypatch.setenv("LAZYLLM_CACHE", str(cache))
+        with pytest.raises(LazyLLMError, match="built again"):
+            LLM(folder)
 
 
 def test_contexts_are_destroyed_before_the_configs_they_use(stand_in, monkeypatch):
@@ -113,7 +152,7 @@ def test_contexts_are_destroyed_before_the_configs_they_use(stand_in, monkeypatc
     count = len(runtime._contexts)
     runtime._contexts.clear()
     del llm
-    assert destroyed == [IExecutionContext] * count + [IRuntimeConfig] * count
+    assert destroyed == [IExecutionContext, IRuntimeConfig] * count
 
 
 @pytest.mark.parametrize(
@@ -137,8 +176,8 @@ def test_a_failed_load_gives_tensorrts_reason(stand_in, monkeypatch, logged, mes
 
 def test_a_damaged_engine_never_reaches_tensorrt(stand_in):
     folder, _ = stand_in()
-    (folder / "layer_02.engine").write_bytes(b"ftrt")
-    with pytest.raises(LazyLLMError, match=r"layer_02\.engine has 4 bytes"):
+    (folder / "mlp_02.engine").write_bytes(b"ftrt")
+    with pytest.raises(LazyLLMError, match=r"mlp_02\.engine has 4 bytes"):
         LLM(folder)
 
 

@@ -2,22 +2,19 @@
 
 import gc
 import threading
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends.torch import attention, replays
-from lazyllm_runtime.backends.torch import backend as pytorch
 from lazyllm_runtime.backends.torch import memory as torch_memory
-from lazyllm_runtime.backends.torch.selection import KernelSelection
 from tests.checkpoints import CONTEXT, edit_json, last_logits, random_prompt
 from tests.engines import backend_of, on, tune, watching
 from tests.methods import assert_drafts_change_nothing
+from tests.paged import torch_as_on_a_gpu, torch_operations
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference, cuts, random_cuts
 
 
@@ -39,23 +36,7 @@ def test_it_follows_the_reference(torch_llm, model, schedule, monkeypatch):
 
 @pytest.fixture
 def as_on_a_gpu(bundle, emulated_kernels, monkeypatch):
-    """With the kernels' source, padded caches, and replays that repeat a first call, as a CUDA graph does."""
-    captured = []
-
-    def kernels(manifest, memory):
-        return KernelSelection(memory, emulated_kernels(manifest.dtype))
-
-    def capture(run, pool_owner):
-        assert pool_owner is (captured[0] if captured else None)
-        captured.append(SimpleNamespace(replay=Mock(wraps=run)))
-        return captured[-1]
-
-    monkeypatch.setattr(pytorch, "open_selection", kernels)
-    monkeypatch.setattr(replays, "capture_cuda_graph", capture)
-    llm = LLM(bundle, backend="torch")
-    tune(llm, monkeypatch, slot_bucket=16, slot_block=32)
-    backend_of(llm).replays = replays.Replays(one_a_layer=False)
-    return llm, captured
+    return torch_as_on_a_gpu(bundle, emulated_kernels("float32"), monkeypatch)
 
 
 def test_the_loop_with_kernels_and_replays_follows_the_reference(as_on_a_gpu, model):
@@ -75,33 +56,24 @@ def test_a_decode_step_is_one_graph_with_its_embedding_and_head_for_a_batch_too(
     before, in_prefill = len(captured), [each.call_count for each in outside]
     assert [each.token_ids for each in llm.generate_batch(prompts, 33, "dense", speculate="off")] == alone
     assert [each.call_count for each in outside] == [2 * count for count in in_prefill]
-    assert len(captured) - before == 2  # One a bucket.
-    assert sum(graph.replay.call_count for graph in captured[before:]) == 32 - 2 * 2
+    assert [graph.replay.call_count for graph in captured[before:]] == [32 - 2]
 
 
 def test_revivals_and_drafts_are_padded_so_that_they_are_replayed_too(as_on_a_gpu):
     llm, captured = as_on_a_gpu
     assert_drafts_change_nothing(llm, random_prompt(60), EDGE_SCHEDULES["revival budget"], 40)
-    replayed = [graph.replay._mock_wraps.args[1] for graph in captured if graph.replay.called]
-    assert {len(batch.sources).bit_count() for batch in replayed} == {1}
-    assert any(len(set(batch.sources.tolist())) < len(batch.sources) for batch in replayed)
+    assert {graph.call.rows for graph in captured if graph.replay.called} >= {1, 8}
 
 
 def test_what_is_captured_never_reads_a_value_on_the_host(as_on_a_gpu):
     llm, captured = as_on_a_gpu
-    llm.generate_batch([random_prompt(20), random_prompt(30)], 8, "paper")
-    called = set()
-
-    class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            called.add(operation.overloadpacket.__name__)
-            return operation(*args, **kwargs or {})
-
-    with Watching():
-        for graph in captured:
-            graph.replay()
+    prompts, called = [random_prompt(20), random_prompt(30)], []
+    llm.generate_batch(prompts, 8, "paper")
+    for graph in captured:
+        graph.replay = torch_operations(called)(graph.replay)
+    llm.generate_batch(prompts, 3, "paper")
     assert "embedding" in called
-    assert not called & {"_local_scalar_dense", "nonzero", "lift_fresh", "equal", "masked_select"}
+    assert not set(called) & {"_local_scalar_dense", "nonzero", "lift_fresh", "equal", "masked_select"}
 
 
 def test_a_capture_that_fails_costs_only_speed(as_on_a_gpu, torch_llm, monkeypatch, caplog):
@@ -121,9 +93,9 @@ def test_nothing_is_collected_during_a_capture_and_one_failure_does_not_end_them
         return graph
 
     monkeypatch.setattr(replays, "capture_cuda_graph", capture)
-    replay = replays.Replays(one_a_layer=False)
+    replay = replays.Replays()
     for _ in range(5):
-        replay(range(1), (), lambda: None)
+        replay("key", lambda: None)
     assert (collecting, gc.isenabled(), graph.replay.call_count) == ([False, False], True, 2)
 
 

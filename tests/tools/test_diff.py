@@ -74,7 +74,7 @@ def test_a_wrong_revival_shows_only_when_pruning(bundle, checkpoint, monkeypatch
     prune = Sequence._prune
 
     def corrupting(sequence, stage, selected):
-        prune(sequence, stage, selected)
+        yield from prune(sequence, stage, selected)
         sequence.caches.aux_cache.states[np.flatnonzero(~selected)] *= 1.5
 
     monkeypatch.setattr(Sequence, "_prune", corrupting)
@@ -122,3 +122,11 @@ def test_the_polygraphy_sample_runs_a_layer(engine_bundle, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "PASSED" in done.stdout
     assert "hidden" in done.stdout
+
+
+def test_it_names_the_layer_in_the_graphs_of_tensorrts_engines(engine_bundle, checkpoint_copy):
+    weights = load_file(checkpoint_copy / "model.safetensors")
+    weights["model.layers.3.self_attn.k_proj.weight"] *= 1.01
+    save_file(weights, checkpoint_copy / "model.safetensors")
+    faults = Diff(engine_bundle, str(checkpoint_copy), None, "cpu").compare(None, "paper").faults
+    assert {fault.stage for fault in faults} == {"layer_03", "whole model"}

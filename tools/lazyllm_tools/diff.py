@@ -134,7 +134,7 @@ class Diff:
         cache = np.zeros((1, shape.kv_heads, shape.max_context, shape.head_size), dtype)
         inputs = {"states": states, "rows": rows, "first_slot": np.array([0]), "key_cache": cache, "value_cache": cache}
         inputs |= dict.fromkeys(("positions", "key_positions"), rows.astype(np.float32))
-        switches = {"masked": np.array([False]), "mask_switch": np.zeros(1, np.int64)}
+        switches = {"masked": np.array([False]), "mask_switch": np.zeros(1, np.int64)}  # The second, in old bundles.
         graph = read_graph(self._bundle, layer_name(layer)).graph
         inputs |= {value.name: switches[value.name] for value in graph.input if value.name in switches}
         try:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States, row_slices
+from lazyllm_plugins.paging import PAGE_SLOTS
+from lazyllm_runtime.backends.batch import ForwardBatch, QueryWindow, Segment, States, row_slices
 from lazyllm_runtime.backends.kv_cache import ArrayCache, KVCache
-from lazyllm_runtime.backends.memory import Array, Indices, Memory, round_up
+from lazyllm_runtime.backends.memory import Array, Indices, Memory, round_up, shaped
+from lazyllm_runtime.backends.paged.slot_pool import SlotPool
 from lazyllm_runtime.backends.pixels import normalised
 from lazyllm_runtime.bundle.manifest import ENCODER, Manifest, importance_names, queries_name
 
@@ -27,15 +29,11 @@ class Tuning:
     """The most rows x slots in the attention mask of a batch, or of revived tokens."""
     prefill_rows: int = 128
     """Between two decode passes, prefill does as much work as this many rows through the whole model."""
-    slot_block: int = 16
-    """Caches grow by this many slots."""
-    slot_bucket: int = 1
-    """In decode, the cache's length is padded to a multiple of this, so that shapes repeat."""
     row_cost: float = 0.15
     """The share of a decode step's time that one more row adds."""
 
 
-GPU_TUNING = Tuning(chunk_rows=4096, mask_size=2**27, prefill_rows=4096, slot_block=256, slot_bucket=256, row_cost=0.05)
+GPU_TUNING = Tuning(chunk_rows=4096, mask_size=2**27, prefill_rows=4096, row_cost=0.05)
 
 
 def working_rows(chunk_rows: int) -> int:
@@ -50,6 +48,8 @@ class Backend(ABC):
     """Whether one call takes several sequences."""
     joins_head = False
     """Whether it has `run_to_logits`."""
+    slot_pool: SlotPool | None = None
+    """If its caches are paged. It then scores attention itself, with no graph."""
 
     def __init__(self, manifest: Manifest, memory: Memory, tuning: Tuning) -> None:
         """Call it once `_open` works."""
@@ -59,7 +59,8 @@ class Backend(ABC):
         self.head_rows = min(manifest.head_rows, chunk)
         importance = importance_names(manifest.attention)
         self._importance_names = [importance[kind] for kind in manifest.attention]
-        names = "embedding", "top_k", "merge", *importance.values(), *[ENCODER] * bool(manifest.vision)
+        scoring = () if self.slot_pool else importance.values()
+        names = "embedding", "top_k", "merge", *scoring, *[ENCODER] * bool(manifest.vision)
         with memory.active():
             self._graphs = {name: self._open(name) for name in names}
             # Working buffers. Nothing in them outlasts a call, but CUDA graphs need addresses that do not change.
@@ -72,7 +73,7 @@ class Backend(ABC):
         return ArrayCache(self.memory, self.manifest)
 
     def cache_capacity(self, slots: int) -> int:
-        return min(round_up(slots, self.tuning.slot_block), self.manifest.shape.max_context)
+        return min(round_up(slots, PAGE_SLOTS), self.manifest.shape.max_context)
 
     def can_batch(self, segments: Sequence[Segment]) -> bool:
         return self.batches and sum(map(len, segments)) <= self.tuning.chunk_rows
@@ -86,7 +87,7 @@ class Backend(ABC):
         hidden = self._forward(layers, batch)
         for segment, rows in zip(batch.segments, batch.rows, strict=True):
             self.scatter(hidden[rows], segment.states)
-        return self._queries[: len(batch)]
+        return self._queries_of(layers[-1], len(batch))
 
     def run_to_logits(self, layers: range, batch: ForwardBatch) -> tuple[Array, NDArray[np.float32]]:
         """The last layers and the head in one call: the queries, and logits [rows, vocab]. No state is put back."""
@@ -106,24 +107,26 @@ class Backend(ABC):
             self.gather(states, self._states[rows])
         return self.head(sum(map(len, parts)), finished=False)
 
-    def importance(self, layer: int, segment: Segment, queries: Array, window: int) -> Array:
-        """[heads, filled] The mean attention of the last `window` of `queries`, which are the segment's first rows."""
-        metadata, memory = segment.metadata, self.memory
-        scores = memory.zeros((self.manifest.shape.heads, len(metadata.key_positions)), "float32")
-        self._graphs[self._importance_names[layer]](
-            queries=queries,
-            positions=memory.array(metadata.positions[: len(queries)][-window:]),
-            key_cache=segment.kv_cache.pair(layer)[0],
-            key_positions=memory.array(metadata.key_positions),
-            scores=scores,
-        )
-        return scores
+    def importance(self, layer: int, windows: Sequence[QueryWindow]) -> list[Array]:
+        """For each, [heads, filled]: the mean of its rows' attention probabilities."""
+        memory, found = self.memory, []
+        for each in windows:
+            key_positions = each.segment.metadata.key_positions
+            found.append(memory.zeros((self.manifest.heads_of(layer).heads, len(key_positions)), "float32"))
+            self._graphs[self._importance_names[layer]](
+                queries=each.queries,
+                positions=memory.array(each.positions),
+                key_cache=each.segment.kv_cache.pair(layer)[0],
+                key_positions=memory.array(key_positions),
+                scores=found[-1],
+            )
+        return found
 
-    def top_k(self, scores: Array, slots: Indices, count: int) -> Indices:
+    def top_k(self, scores: Array, slots: Indices, count: int) -> Array:
         """The indices into `slots`, rising, of the `count` best scores averaged over heads. Ties go to the lower."""
         candidates, chosen = self.memory.array(slots), self.memory.zeros((count,), "int64")
         self._graphs["top_k"](scores=scores, slots=candidates, places=candidates[:count], chosen=chosen)
-        return self.memory.download(chosen)
+        return chosen
 
     # The rest is for work that goes a layer at a time, on the first rows of `working_states`. `run_layers` may leave
     # the end of its last layer, the MLP, to the next call. States that have had it are called finished.
@@ -137,14 +140,14 @@ class Backend(ABC):
 
     def run_layer(self, layer: int, batch: ForwardBatch, finish: bool) -> tuple[Array, Array]:
         """From finished states, to (states, queries). Without `finish` it stops where `run_layers` would."""
-        return self._forward(range(layer, layer + 1), batch), self._queries[: len(batch)]
+        return self._forward(range(layer, layer + 1), batch), self._queries_of(layer, len(batch))
 
     def queries_for(self, layer: int, positions: NDArray[np.float32]) -> Array:
         """Those that the layer will have, from finished states. Few requests ask, so each graph opens on first use."""
         if (name := queries_name(layer)) not in self._graphs:
             self._graphs[name] = self._open(name)
         count, positions = len(positions), self.memory.upload(self._positions, positions)
-        queries = self._queries[:count]
+        queries = self._queries_of(layer, count)
         self._graphs[name](states=self._states, rows=self._every_row[:count], positions=positions, queries=queries)
         return queries
 
@@ -176,6 +179,10 @@ class Backend(ABC):
     @abstractmethod
     def _forward(self, layers: range, batch: ForwardBatch) -> Array:
         """From the first rows of `_states`. Writes `_queries`, and returns the states [rows, hidden]."""
+
+    def _queries_of(self, layer: int, count: int) -> Array:
+        heads, _, head_size = self.manifest.heads_of(layer)
+        return shaped(self._queries, count, heads, head_size)
 
     def _load(self, layers: range, batch: ForwardBatch) -> None:
         """Into the first rows of `_states`."""

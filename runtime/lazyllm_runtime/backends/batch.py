@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.kv_cache import KVCache
 from lazyllm_runtime.backends.memory import Array, Indices
@@ -31,12 +32,25 @@ class Segment:
     kv_cache: KVCache
     metadata: AttentionMetadata
     decoding: bool = False
-    """Whether it comes after the prefill, so that calls of its shape are likely to come again."""
+    """Whether it comes after the prefill, and so has few rows."""
     token_ids: Indices | None = None
     """If given, the rows have no states yet, and the call that runs layer 0 embeds them."""
 
     def __len__(self) -> int:
         return len(self.states)
+
+
+@dataclass(frozen=True)
+class QueryWindow:
+    """Rows whose mean attention is wanted: the last `window` of `queries`, which are the segment's first rows."""
+
+    segment: Segment
+    queries: Array
+    window: int
+
+    @property
+    def positions(self) -> NDArray[np.float32]:
+        return self.segment.metadata.positions[: len(self.queries)][-self.window :]
 
 
 class ForwardBatch:

@@ -41,10 +41,12 @@ def _open(bundle: Bundle, backend: str | None, device: str | None, threads: int 
         return TorchBackend(bundle, require_device(device), threads)
     if backend == "onnxruntime" and device == "cpu":
         from lazyllm_runtime.backends.onnxruntime.joined import JoinedBackend
+        from lazyllm_runtime.backends.onnxruntime.paged import EngineGraphsBackend
         from lazyllm_runtime.backends.onnxruntime.stored import OnnxRuntimeBackend
 
-        joined = bundle.manifest.target != "tensorrt" and not as_stored
-        return (JoinedBackend if joined else OnnxRuntimeBackend)(bundle, threads)
+        if bundle.manifest.target == "tensorrt":
+            return EngineGraphsBackend(bundle, threads)
+        return (OnnxRuntimeBackend if as_stored else JoinedBackend)(bundle, threads)
     if device.partition(":")[0] != "cuda":
         raise LazyLLMError(f"the {backend} back end does not run on the device {device!r}; name a GPU as 'cuda:N'")
     with needing_extra("cuda"):

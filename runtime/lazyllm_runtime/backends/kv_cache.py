@@ -2,12 +2,17 @@
 
 from abc import ABC, abstractmethod
 
-from lazyllm_runtime.backends.memory import Array, Memory
+import numpy as np
+
+from lazyllm_runtime.backends.memory import Array, Indices, Memory
 from lazyllm_runtime.bundle.manifest import Manifest
 
 
 class KVCache(ABC):
-    """Each layer has its own length, so a pruned layer's cache is small."""
+    """Each layer has its own length, so a pruned layer's cache is small.
+
+    A paged cache has no `pair`, and replaces every method that is built on it here.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
@@ -28,7 +33,24 @@ class KVCache(ABC):
         for layer, pair in zip(layers, into, strict=True):
             pair[0], pair[1] = (cache[0, :, slots.start : slots.stop] for cache in self.pair(layer))
 
-    def copy_from(self, other: "KVCache", layers: range, slots: int) -> None:
+    def load(self, layer: int, slots: range) -> tuple[Array, Array]:
+        """Keys and values, each [kv_heads, slots, head_size], to be read only."""
+        keys, values = (cache[0, :, slots.start : slots.stop] for cache in self.pair(layer))
+        return keys, values
+
+    def store(self, layer: int, first_slot: int, keys: Array, values: Array) -> None:
+        for cache, part in zip(self.pair(layer), (keys, values), strict=True):
+            cache[0, :, first_slot : first_slot + part.shape[1]] = part
+
+    def select(self, layer: int, slots: Indices) -> tuple[Array, Array]:
+        """As `load`, with slots [kv_heads, count] of each head's own."""
+        _, kv_heads, capacity, head_size = (pair := self.pair(layer))[0].shape
+        flat_slots = self._memory.array(slots + capacity * np.arange(kv_heads)[:, None])
+        keys, values = (cache.reshape(-1, head_size)[flat_slots] for cache in pair)
+        return keys, values
+
+    def start_from(self, other: "KVCache", layers: range, slots: int) -> None:
+        """Its first `slots`, which are reserved, become the other's."""
         for layer in layers:
             for own, source in zip(self.pair(layer), other.pair(layer), strict=True):
                 own[:, :, :slots] = source[:, :, :slots]

@@ -1,5 +1,7 @@
 """Where a back end's arrays live."""
 
+import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -19,10 +21,19 @@ _DEFAULT_KV_BUDGET = 4 * 2**30
 class Memory:
     """Arrays on the host. TorchMemory puts them on a device."""
 
+    module: Any = np
+    """For the functions that NumPy and torch both have."""
     widest_float = "float64"
+    stream_handle = 0
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.zeros(shape, DTYPES.get(dtype, dtype))
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return np.empty(shape, DTYPES.get(dtype, dtype))
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
 
     def upload(self, buffer: Array, values: Array) -> Array:
         """Copy `values` to the start of `buffer`, and return that part of it. This does not wait for the device."""
@@ -32,23 +43,34 @@ class Memory:
 
     def array(self, values: NDArray[Any]) -> Array:
         """A copy on the device."""
-        return self.upload(self.zeros(values.shape, values.dtype.name), values)
+        return self.upload(self.empty(values.shape, values.dtype.name), values)
 
     def download(self, array: Array) -> NDArray[Any]:
         """A copy on the host. It waits for the device."""
         return np.array(array)
 
+    def download_all(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
+        """They have one dtype. It waits once."""
+        joined = self.download(self.module.concatenate([array.reshape(-1) for array in arrays]))
+        parts = np.split(joined, np.cumsum([math.prod(array.shape) for array in arrays[:-1]], dtype=np.int64))
+        return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
     def extremes(self, array: Array, axis: int) -> NDArray[np.float64]:
         """The minima and the maxima, stacked, on the host. It waits for the device too."""
         return np.stack([array.min(axis), array.max(axis)]).astype(np.float64)
 
-    def default_kv_budget(self) -> int:
+    def default_kv_budget(self, one_context: int) -> int:
         """In bytes, once the model has loaded."""
-        return _DEFAULT_KV_BUDGET
+        return max(_DEFAULT_KV_BUDGET, one_context)
 
     def active(self) -> AbstractContextManager[None]:
         """Wraps all work on the arrays."""
         return nullcontext()
+
+
+def shaped(buffer: Array, *shape: int) -> Array:
+    """A contiguous view of the start of a buffer, whatever that one's shape."""
+    return buffer.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def dtype_name(array: Array) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.backends.memory import Array, Indices, round_up
+from lazyllm_runtime.backends.memory import Array, Indices
 
 HIDDEN = np.finfo(np.float32).max
 """The position given to a slot that no row may see: it lies in every row's future."""
@@ -26,11 +26,6 @@ class AttentionMetadata:
     masked: bool
     """False if each row sees exactly the slots up to its own, so that a causal kernel needs no mask."""
 
-    def padded_key_positions(self, bucket: int, capacity: int) -> NDArray[np.float32]:
-        """With hidden slots up to a multiple of `bucket`, so that shapes repeat."""
-        filled = len(self.key_positions)
-        return np.append(self.key_positions, np.full(min(round_up(filled, bucket), capacity) - filled, HIDDEN))
-
     def needs_mask(self, sliding_window: int) -> bool:
         """A kernel's own window counts slots, which is right if they are consecutive positions, or all within reach."""
         if self.masked or not sliding_window:
@@ -41,9 +36,9 @@ class AttentionMetadata:
 
 
 def visible_slots(positions: Array, key_positions: Array, sliding_window: float) -> Array:
-    """bool [rows, filled]"""
-    visible = key_positions <= positions[:, None]
-    return visible & (key_positions > positions[:, None] - sliding_window) if sliding_window else visible
+    """bool [..., rows, filled]"""
+    visible = key_positions <= positions[..., None]
+    return visible & (key_positions > positions[..., None] - sliding_window) if sliding_window else visible
 
 
 class SlotIndex:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import reprlib
 from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
@@ -230,6 +231,16 @@ def queries_name(index: int) -> str:
     return f"queries_{index:02d}"
 
 
+def half_names(index: int) -> tuple[str, str]:
+    """The parts of a layer before and after its attention."""
+    return f"qkv_{index:02d}", f"mlp_{index:02d}"
+
+
+def stored_name(graph: str) -> str:
+    """The parts of a layer are cut from it when they are needed."""
+    return re.sub(r"^(queries|qkv|mlp)_", "layer_", graph)
+
+
 def weights_role(graph: str) -> str:
     """The embedding and the head share a file, so that tied weights are stored once."""
     return f"{'outer' if graph in ('embedding', 'head') else graph}.safetensors"
@@ -242,9 +253,9 @@ def importance_names(attention: Sequence[Attention]) -> dict[Attention, str]:
     }
 
 
-def graph_names(attention: Sequence[Attention]) -> list[str]:
-    layers = [name(index) for name in (layer_name, queries_name) for index in range(len(attention))]
-    return ["embedding", "head", *importance_names(attention).values(), "top_k", "merge", *layers]
+def engine_names(layers: int, has_vision: bool) -> list[str]:
+    halves = [name for index in range(layers) for name in half_names(index)]
+    return ["embedding", "head", "top_k", "merge", *halves, *[ENCODER] * has_vision]
 
 
 def is_generation_default(name: str, value: Any) -> bool:

@@ -32,9 +32,20 @@ class KVPool:
     def __init__(self, backend: Backend, budget_bytes: int | None) -> None:
         self._backend, self._shape = backend, backend.manifest.shape
         if budget_bytes is None:
-            context = self._shape.max_context
-            budget_bytes = max(backend.memory.default_kv_budget(), self._bytes(context * self._shape.layers, context))
-        self.budget_bytes, self.used_bytes = budget_bytes, 0
+            context = self._rounded(self._shape.max_context)
+            budget_bytes = backend.memory.default_kv_budget(self._bytes(context * self._shape.layers, context))
+        self.budget_bytes, self._reserved_bytes, self._slot_pool = budget_bytes, 0, backend.slot_pool
+        if self._slot_pool:
+            self._slot_pool.sequences_budget = budget_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        """Each sequence counts all its slots. This much of their sum is slots that were counted before."""
+        return self._slot_pool.shared_bytes if self._slot_pool else 0
+
+    @property
+    def used_bytes(self) -> int:
+        return self._reserved_bytes - self.shared_bytes
 
     @property
     def free_bytes(self) -> int:
@@ -91,12 +102,12 @@ class KVPool:
         for stage, has, count in zip(held.plan.stages, held.slots, wanted, strict=True):
             if count > has:
                 held.kv_cache.grow(stage.layers, count)
-        held.slots, held.bytes, self.used_bytes = wanted, held.bytes + more, self.used_bytes + more
+        held.slots, held.bytes, self._reserved_bytes = wanted, held.bytes + more, self._reserved_bytes + more
         return True
 
     def release(self, held: Allocation) -> None:
         held.kv_cache.release()
-        held.bytes, self.used_bytes = 0, self.used_bytes - held.bytes
+        held.bytes, self._reserved_bytes = 0, self._reserved_bytes - held.bytes
 
     def _rounded(self, slots: int) -> int:
         return self._backend.cache_capacity(slots)

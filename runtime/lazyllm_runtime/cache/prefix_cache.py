@@ -1,13 +1,17 @@
 """What earlier prompts left that does not depend on any selection: the layers up to the first cut."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from lazyllm_runtime.backends.memory import Array, Indices, Memory
+from lazyllm_plugins.paging import PAGE_SLOTS
+from lazyllm_runtime.backends.kv_cache import KVCache
+from lazyllm_runtime.backends.memory import Array, Indices, Memory, round_up
+from lazyllm_runtime.backends.paged.cache import PagedCache, SharedSlots
+from lazyllm_runtime.backends.paged.slot_pool import SlotPool
 from lazyllm_runtime.bundle.manifest import DTYPES, Manifest, ModelShape
+from lazyllm_runtime.cache.kv_pool import Allocation
 
 _MAX_ENTRIES = 256
 _FEWEST_TOKENS = 8
@@ -28,6 +32,30 @@ class CachedPrefix:
     def first(self, count: int) -> "CachedPrefix":
         return CachedPrefix(self.keys_and_values[:, :, :, :count], None if self.states is None else self.states[:count])
 
+    def load_into(self, cache: KVCache, layers: range, first_slot: int) -> None:
+        cache.write(layers, first_slot, self.keys_and_values)
+
+
+@dataclass(frozen=True)
+class SharedPrefix:
+    """Likewise, with its keys and values left in the slot pool."""
+
+    shared: SharedSlots
+    states: Array | None
+
+    def __len__(self) -> int:
+        return len(self.shared.slots)
+
+    def first(self, count: int) -> "SharedPrefix":
+        return SharedPrefix(self.shared.first(count), None if self.states is None else self.states[:count])
+
+    def load_into(self, cache: KVCache, layers: range, first_slot: int) -> None:
+        assert isinstance(cache, PagedCache) and first_slot == self.shared.slots.start
+        cache.share(layers, self.shared)
+
+
+Prefix = CachedPrefix | SharedPrefix
+
 
 @dataclass(eq=False)
 class _Entry:
@@ -37,9 +65,9 @@ class _Entry:
     token_ids: Indices
     start: int
     parent: "_Entry | None"
-    prefix: CachedPrefix
+    prefix: Prefix
     place: range
-    """In the pool."""
+    """In the budget, in numbers."""
 
 
 def bytes_a_token(manifest: Manifest, layers: int) -> int:
@@ -47,21 +75,31 @@ def bytes_a_token(manifest: Manifest, layers: int) -> int:
 
 
 class PrefixCache:
-    """One array of the whole budget, so that it never fragments the heap. The host backs it only as it fills.
+    """With paged caches, an entry keeps the pages of the sequence that made it. Otherwise it is a copy, in one array
+    of the whole budget, which never fragments the heap. The host backs that array only as it fills.
 
     `known_length`, `best_start` and `holds` change nothing, and any thread may call them.
     """
 
     def __init__(self, budget_bytes: int, manifest: Manifest, memory: Memory) -> None:
-        self._shape = manifest.shape
-        self._pool = memory.zeros((budget_bytes // DTYPES[manifest.dtype].itemsize,), manifest.dtype)
+        self._shape, self._dtype, self._memory = manifest.shape, manifest.dtype, memory
+        self._budget_bytes, self._size = budget_bytes, budget_bytes // DTYPES[manifest.dtype].itemsize
+        self._copies = memory.empty((self._size,), manifest.dtype)
+        self._slot_pool: SlotPool | None = None
+        self._page_slots = 1
         self._entries: list[_Entry] = []
         """The least recently used first. A parent always comes after its children, so the first has none."""
 
-    def clear(self) -> None:
-        self._entries = []
+    def keep_pages_of(self, slot_pool: SlotPool) -> None:
+        """Before anything is added. The array has shown that the budget fits, and the pool now has that budget."""
+        self._copies, self._slot_pool, self._page_slots = None, slot_pool, PAGE_SLOTS
+        slot_pool.prefixes_budget = self._budget_bytes
 
-    def find(self, layers: int, token_ids: Indices) -> list[CachedPrefix]:
+    def clear(self) -> None:
+        while self._entries:
+            self._evict()
+
+    def find(self, layers: int, token_ids: Indices) -> list[Prefix]:
         """The longest start of `token_ids` that is known to have passed `layers`, in order."""
         chain, stop = self._longest(layers, token_ids)
         prefixes = []
@@ -80,32 +118,52 @@ class PrefixCache:
         return max(((layers, self.known_length(layers, token_ids)) for layers in depths), key=math.prod)
 
     def holds(self, layers: int, tokens: int) -> bool:
-        return tokens * _numbers_a_token(self._shape, layers) <= len(self._pool)
+        return round_up(tokens, self._page_slots) * _numbers_a_token(self._shape, layers) <= self._size
 
-    def add(self, layers: int, token_ids: Indices, fill: Callable[[range, CachedPrefix], None]) -> None:
-        """Keep as much of the rest of this prompt as the budget allows."""
+    def add(self, layers: int, token_ids: Indices, caches: Allocation) -> None:
+        """Keep as much of the rest of this prompt as the budget allows. `caches` are those of its sequence."""
         chain, start = self._longest(layers, token_ids)
-        width = _numbers_a_token(self._shape, layers)
-        count = min(len(token_ids) - start, max(map(len, self._gaps(chain))) // width)
+        width, page = _numbers_a_token(self._shape, layers), self._page_slots
+        count = min(len(token_ids) - start, max(map(len, self._gaps(chain))) // width // page * page - start % page)
         if count < _FEWEST_TOKENS or len(chain) == _MAX_ENTRIES:
             return
-        while max(map(len, self._gaps(self._entries))) < count * width or len(self._entries) == _MAX_ENTRIES:
-            del self._entries[0]
-        place = min((gap for gap in self._gaps(self._entries) if len(gap) >= count * width), key=len)[: count * width]
-        prefix = self._prefix_at(place, layers, count)
-        fill(range(start, start + count), prefix)
+        size = round_up(start % page + count, page) * width
+        while max(map(len, self._gaps(self._entries))) < size or len(self._entries) == _MAX_ENTRIES:
+            self._evict()
+        place = min((gap for gap in self._gaps(self._entries) if len(gap) >= size), key=len)[:size]
+        tokens = range(start, start + count)
+        prefix = (
+            self._shared(layers, tokens, caches) if self._slot_pool else self._copied(layers, tokens, caches, place)
+        )
         entry = _Entry(layers, token_ids[: start + count], start, chain[0] if chain else None, prefix, place)
         self._entries.insert(len(self._entries) - len(chain), entry)
 
+    def _evict(self) -> None:
+        if isinstance(prefix := self._entries.pop(0).prefix, SharedPrefix) and self._slot_pool:
+            self._slot_pool.forget(prefix.shared.pages)
+
     def _gaps(self, entries: list[_Entry]) -> list[range]:
-        edges = [0, *sorted(edge for each in entries for edge in (each.place.start, each.place.stop)), len(self._pool)]
+        edges = [0, *sorted(edge for each in entries for edge in (each.place.start, each.place.stop)), self._size]
         return list(map(range, edges[::2], edges[1::2]))
 
-    def _prefix_at(self, place: range, layers: int, count: int) -> CachedPrefix:
-        shape, numbers = self._shape, self._pool[place.start : place.stop]
+    def _copied(self, layers: int, tokens: range, caches: Allocation, place: range) -> CachedPrefix:
+        shape, numbers, count = self._shape, self._copies[place.start : place.stop], len(tokens)
         in_caches = 2 * layers * shape.kv_heads * count * shape.head_size
-        states = numbers[in_caches:].reshape(count, -1) if layers < shape.layers else None
-        return CachedPrefix(numbers[:in_caches].reshape(layers, 2, shape.kv_heads, count, -1), states)
+        keys_and_values, states = numbers[:in_caches].reshape(layers, 2, shape.kv_heads, count, -1), None
+        caches.kv_cache.read(range(layers), tokens, keys_and_values)
+        if layers < shape.layers:
+            states = numbers[in_caches:].reshape(count, -1)
+            states[:] = caches.aux_cache.states[tokens.start : tokens.stop]
+        return CachedPrefix(keys_and_values, states)
+
+    def _shared(self, layers: int, tokens: range, caches: Allocation) -> SharedPrefix:
+        assert isinstance(caches.kv_cache, PagedCache) and self._slot_pool
+        shared, states = caches.kv_cache.shared(range(layers), tokens), None
+        if layers < self._shape.layers:  # The sequence overwrites its own.
+            states = self._memory.empty((len(tokens), self._shape.hidden_size), self._dtype)
+            states[:] = caches.aux_cache.states[tokens.start : tokens.stop]
+        self._slot_pool.keep(shared.pages)
+        return SharedPrefix(shared, states)
 
     def _match(self, layers: int, token_ids: Indices) -> tuple[_Entry | None, int]:
         """The entry that matches furthest, and how far that is."""

@@ -47,18 +47,14 @@ class BlockSparsePrefill(ForwardPass):
         backend, count, metadata = self.backend, len(segment), segment.metadata
         backend.gather(segment.states, backend.working_states(count))
         backend.finish_layer(layer - 1, metadata.positions)
-        pair, spare = segment.kv_cache.pair(layer), ArrayCache(backend.memory, backend.manifest)
+        cache, spare = segment.kv_cache, ArrayCache(backend.memory, backend.manifest)
         queries = backend.queries_for(layer, metadata.positions)
-        slots = self._blocks.choose(layer, metadata.first_slot, queries, pair[0][0])
-        (kv_heads, kept), (_, _, capacity, head_size) = slots.shape, pair[0].shape
-        spare.grow(range(layer, layer + 1), backend.cache_capacity(kept + count))
-        flat_slots = backend.memory.array((slots + capacity * np.arange(kv_heads)[:, None]).ravel())
-        for cache, gathered in zip(pair, spare.pair(layer), strict=True):
-            gathered[0, :, :kept] = cache.reshape(-1, head_size)[flat_slots].reshape(kv_heads, kept, head_size)
+        slots = self._blocks.choose(layer, metadata.first_slot, queries, lambda new: cache.load(layer, new)[0])
+        spare.grow(range(layer, layer + 1), backend.cache_capacity((kept := slots.shape[1]) + count))
+        spare.store(layer, 0, *cache.select(layer, slots))
         key_positions = np.append(np.zeros(kept, np.float32), metadata.positions)  # All lie in the past.
         sparse = AttentionMetadata(metadata.tokens, metadata.positions, kept, key_positions, masked=False)
         hidden, queries = backend.run_layer(layer, ForwardBatch([Segment(segment.states, spare, sparse)]), finish=False)
-        for cache, gathered in zip(pair, spare.pair(layer), strict=True):
-            cache[0, :, metadata.first_slot : metadata.first_slot + count] = gathered[0, :, kept : kept + count]
+        cache.store(layer, metadata.first_slot, *spare.load(layer, range(kept, kept + count)))
         backend.scatter(hidden, segment.states)
         return queries

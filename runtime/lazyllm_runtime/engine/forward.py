@@ -30,7 +30,7 @@ class ForwardPass:
         return in_chunks(tokens, self.backend.tuning.chunk_rows)
 
     def run(self, layers: range, segment: Segment) -> Computation[Array]:
-        """Returns the last layer's queries [rows, heads, head_size], which hold until the next yield."""
+        """Returns the last layer's queries [rows, heads, head_size], which hold until the next layer runs."""
         return (yield LayerWork(layers, segment))
 
     def logits(self, states: States) -> Computation[NDArray[np.float32]]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from lazyllm_runtime.backends.memory import Indices
-from lazyllm_runtime.cache.prefix_cache import CachedPrefix, PrefixCache
+from lazyllm_runtime.cache.prefix_cache import CachedPrefix, Prefix, PrefixCache
 from lazyllm_runtime.pruning.plan import Plan
 from lazyllm_runtime.results import Logprob, Passage
 from lazyllm_runtime.text.alignment import aligned
@@ -81,7 +81,7 @@ class PlannedPrompt:
         sparse, keys = self.plan.sparse_segments(len(self.token_ids)), self.salted(self.token_ids)
         return (self.visual.keyed(keys) if self.visual else keys)[: sparse.start if sparse else None]
 
-    def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Sequence[CachedPrefix]:
+    def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Sequence[Prefix]:
         if self.positions is not None or prefix_cache is None:
             return self.prefixes
         return prefix_cache.find(self.plan.stages[0].layers.stop, self._reusable_ids())

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.batch import ForwardBatch, row_slices
 from lazyllm_runtime.backends.memory import Array
-from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, SoloWork, Work
+from lazyllm_runtime.engine.work import Computation, HeadWork, LayerWork, ScoreWork, SoloWork, WaitWork, Work
 
 _CALLS_A_BUDGET = 4
 """A call cannot be interrupted, so the token budget is spent in this many."""
@@ -66,12 +66,20 @@ class Runner:
         if isinstance(work := first.work, SoloWork):
             with first.ending_on_failure():
                 first.resume(work.run())
+            self._select([first])
             return work.size or self.token_budget
         assert isinstance(first.work, LayerWork)
         batch = _batch(first, first.work, beside, self._fit_the_layers)
         # Stopping where another waits lets the two go on together.
         stops = [task.layer for task in others if task.layer > first.layer]
         return self._isolating_failures(partial(self._run_layers, stops), batch)
+
+    def _select(self, tasks: Sequence[Task]) -> None:
+        """Those that have come to a cut are scored together, while their queries hold. Then all wait together."""
+        if scoring := {task: task.work for task in tasks if isinstance(task.work, ScoreWork)}:
+            self._isolating_failures(self._run_scores, scoring)
+        if waiting := {task: task.work for task in tasks if isinstance(task.work, WaitWork)}:
+            self._isolating_failures(self._run_wait, waiting)
 
     def _isolating_failures(self, call: Callable[[dict[Task, Kind]], int], batch: dict[Task, Kind]) -> int:
         """A call that failed can be made again, so each task then tries it alone."""
@@ -115,6 +123,7 @@ class Runner:
                     task.resume(logits[rows])
             else:
                 task.work = replace(work, layers=range(stop, work.layers.stop))
+        self._select([*batch])
         return len(forward) * (stop - start)
 
     def _run_head(self, batch: dict[Task, HeadWork]) -> int:
@@ -123,6 +132,19 @@ class Runner:
         for task, rows in zip(batch, row_slices(parts), strict=True):
             task.resume(logits[rows])
         return len(logits)
+
+    def _run_scores(self, batch: dict[Task, ScoreWork]) -> int:
+        (layer,), windows = {work.layer for work in batch.values()}, [work.windows for work in batch.values()]
+        scores = self._backend.importance(layer, [each for own in windows for each in own])
+        for task, own in zip(batch, row_slices(windows), strict=True):
+            task.resume(scores[own])
+        return 0
+
+    def _run_wait(self, batch: dict[Task, WaitWork]) -> int:
+        on_host = self._backend.memory.download_all([work.indices for work in batch.values()])
+        for task, indices in zip(batch, on_host, strict=True):
+            task.resume(indices)
+        return 0
 
 
 def _batch(first: Task, work: Kind, beside: Sequence[Task], fit: Callable[[Sequence[Kind]], bool]) -> dict[Task, Kind]:

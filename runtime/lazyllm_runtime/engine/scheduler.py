@@ -36,6 +36,8 @@ class Scheduler:
 
     def __init__(self, backend: Backend, pool: KVPool, prefix_cache: PrefixCache | None, max_sequences: int) -> None:
         self.backend, self.pool, self.prefix_cache = backend, pool, prefix_cache
+        if prefix_cache and backend.slot_pool:
+            prefix_cache.keep_pages_of(backend.slot_pool)
         self.observer = UNOBSERVED
         self._runner, self.max_sequences = Runner(backend), max_sequences
         self.waiting: list[Entry] = []
@@ -137,7 +139,7 @@ class Scheduler:
         for entry in entries:
             slots = entry.sequence.caches.slots if entry.sequence else entry.request.slots_to_start()
             wanted += self.pool.bytes_with_headroom(entry.request.prompt.plan, slots, _HEADROOM_STEPS)
-        return wanted <= self.pool.budget_bytes
+        return wanted - self.pool.shared_bytes <= self.pool.budget_bytes
 
     def _allocate(self, entry: Entry, observer: Observer) -> None:
         with self._ending_on_failure(entry), self.backend.memory.active():

@@ -8,12 +8,12 @@ from lazyllm_runtime.backends.batch import Segment, States
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.backends.slot_index import SlotIndex
 from lazyllm_runtime.cache.kv_pool import Allocation
-from lazyllm_runtime.cache.prefix_cache import CachedPrefix, PrefixCache
+from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.engine.forward import ForwardPass, in_chunks
 from lazyllm_runtime.engine.images import embed_images
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.prompt import PlannedPrompt
-from lazyllm_runtime.engine.work import Computation
+from lazyllm_runtime.engine.work import Computation, ScoreWork, WaitWork
 from lazyllm_runtime.pruning.attention_view import AttentionView
 from lazyllm_runtime.pruning.plan import Stage
 from lazyllm_runtime.pruning.selection import make_selector
@@ -62,7 +62,7 @@ class Sequence:
             depth[tokens] = stage.layers.stop
             # 3. At a cut, keep the tokens that score best. The states of the others stay in the Aux Cache.
             if stage.keep_count is not None:
-                self._prune(stage, selected)
+                yield from self._prune(stage, selected)
         # 4. Predict from the newest tokens.
         return (yield from self._predict(forward))
 
@@ -75,9 +75,9 @@ class Sequence:
         return min(_MOST_DRAFTS, self.backend.head_rows - 1)
 
     def fork_from(self, other: "Sequence") -> None:
-        """Take a copy of the prefill that `other` has just done for the same prompt."""
+        """Start from the prefill that `other` has just done for the same prompt."""
         for stage, slots in other._slots.items():
-            self.caches.kv_cache.copy_from(other.caches.kv_cache, stage.layers, slots.filled)
+            self.caches.kv_cache.start_from(other.caches.kv_cache, stage.layers, slots.filled)
             self._slots[stage].append(slots.tokens, np.ones(other.length, np.bool_))
         self.caches.aux_cache.states[: other.length] = other.caches.aux_cache.states[: other.length]
         self.depth[:], self.length, self.reused_tokens = other.depth, other.length, other.reused_tokens
@@ -122,23 +122,30 @@ class Sequence:
             scoring, start = chunk[-1] == tokens[-1], stage.layers.start
             for layer in stage.layers:
                 # A run gives only its last layer's queries, so one ends at each layer that a scorer reads.
-                read = scoring and self._selector.reads(layer)
-                if read or self.observer.every_layer or layer == stage.layers[-1]:
+                windows = self._selector.windows(layer) if scoring else set()
+                if windows or self.observer.every_layer or layer == stage.layers[-1]:
                     layers, start = range(start, layer + 1), layer + 1
                     queries = yield from forward.run(layers, segment)
                     attention = AttentionView(self.backend, layer, segment, queries, slots, self._drafted)
                     self.observer.computed(self, layers, segment.metadata, attention)
-                    if read:
-                        with self.observer.selecting():
-                            self._selector.read(attention)
+                    if windows:
+                        yield from self._score(attention, windows)
         if self._prefilling and self._prefix_cache and stage.layers.stop == self.plan.unpruned_layers.stop:
-            self._prefix_cache.add(stage.layers.stop, self.prompt.shareable_ids(), self._copy_prefix)
+            self._prefix_cache.add(stage.layers.stop, self.prompt.shareable_ids(), self.caches)
 
-    def _prune(self, stage: Stage, selected: Mask) -> None:
+    def _score(self, attention: AttentionView, windows: set[int]) -> Computation[None]:
+        with self.observer.selecting():
+            wanted = attention.wanted(windows)
+            attention.known |= zip(wanted, (yield ScoreWork(attention.layer, [*wanted.values()])), strict=True)
+            self._selector.read(attention)
+
+    def _prune(self, stage: Stage, selected: Mask) -> Computation[None]:
         """Protected and generated tokens are not candidates, so they stay."""
         with self.observer.selecting():
             candidates = self.plan.candidates.start + np.flatnonzero(selected[self.plan.candidates])
-            chosen = self._selector.choose(stage, candidates, self.depth)
+            on_device = self._selector.rank(stage, candidates)
+            ranking = None if on_device is None else (yield WaitWork(on_device))
+            chosen = self._selector.choose(stage, candidates, ranking, self.depth)
             selected[candidates] = False
             selected[chosen] = True
         self.observer.selected(self, stage.layers[-1], candidates, chosen)
@@ -155,15 +162,10 @@ class Sequence:
     def _adopt_prefix(self) -> None:
         stage = self.plan.stages[0]
         for prefix in self.prompt.cached_prefixes(self._prefix_cache):
-            self.caches.kv_cache.write(stage.layers, self.length, prefix.keys_and_values)
+            prefix.load_into(self.caches.kv_cache, stage.layers, self.length)
             if prefix.states is not None:
                 self.caches.aux_cache.states[self.length : self.length + len(prefix)] = prefix.states
             self.length += len(prefix)
         if self.length:
             self._slots[stage].append(np.arange(self.length), np.ones(self.length, np.bool_))
         self.depth[: self.length], self.reused_tokens = stage.layers.stop, self.length
-
-    def _copy_prefix(self, tokens: range, into: CachedPrefix) -> None:
-        self.caches.kv_cache.read(self.plan.unpruned_layers, tokens, into.keys_and_values)
-        if into.states is not None:
-            into.states[:] = self.caches.aux_cache.states[tokens.start : tokens.stop]

@@ -34,8 +34,8 @@ class Scores:
         self._pooled: dict[TokenScorer, tuple[Array, Array]] = {}
         """A scorer's latest scores, and the same after `spread`."""
 
-    def reads(self, layer: int) -> bool:
-        return any(scorer.reads(layer) for scorer in self._scorers)
+    def windows(self, layer: int) -> set[int]:
+        return {scorer.settings.window for scorer in self._scorers if scorer.reads(layer)}
 
     def read(self, attention: LayerAttention) -> None:
         for scorer in self._scorers:
@@ -46,12 +46,11 @@ class Scores:
         for scorer in self._scorers:
             scorer.next_step()
 
-    def ranked(self, tokens: Indices) -> Indices:
-        """[1, or 1 + drafted; tokens] Best first, and ties to the earlier. This is a cut's one wait for the device."""
-        memory = self._memory
+    def ranking(self, tokens: Indices) -> Array:
+        """[1, or 1 + drafted; tokens] On the device, indices into `tokens`. Best first, and ties to the earlier."""
         # Running sums leave noise where scores should tie.
-        scores = self._total()[:, memory.array(tokens)].round(decimals=12)
-        return tokens.take(memory.download((-scores).argsort(stable=True)))
+        scores = self._total()[:, self._memory.array(tokens)].round(decimals=12)
+        return (-scores).argsort(stable=True)
 
     def _total(self) -> Array:
         stop, memory = self._candidates.stop, self._memory

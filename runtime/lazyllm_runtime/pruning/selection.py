@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from lazyllm_runtime.backends.memory import Indices, Memory
+from lazyllm_runtime.backends.memory import Array, Indices, Memory
 from lazyllm_runtime.pruning.attention_view import AttentionView
 from lazyllm_runtime.pruning.plan import Plan, Stage
 from lazyllm_runtime.pruning.policy import Scorer
@@ -26,14 +26,19 @@ class PaperSelector:
         self._cut_layers = plan.cut_layers
         self._attention: AttentionView
 
-    def reads(self, layer: int) -> bool:
-        return layer in self._cut_layers
+    def windows(self, layer: int) -> set[int]:
+        """How many of the last rows' attention `read` will ask for. With none, it is not called for this layer."""
+        return {1} if layer in self._cut_layers else set()
 
     def read(self, attention: AttentionView) -> None:
         self._attention = attention
 
-    def choose(self, stage: Stage, candidates: Indices, depth: Indices) -> Indices:
-        return self._attention.top_k(candidates, stage.keep_count) if stage.keep_count else candidates[:0]
+    def rank(self, stage: Stage, candidates: Indices) -> Array | None:
+        """Indices into `candidates`, on the device, which `choose` then gets on the host. None if it needs none."""
+        return self._attention.top_k(candidates, stage.keep_count) if stage.keep_count else None
+
+    def choose(self, stage: Stage, candidates: Indices, ranking: Indices | None, depth: Indices) -> Indices:
+        return candidates[:0] if ranking is None else candidates[ranking]
 
     def next_step(self) -> None:
         pass
@@ -48,7 +53,10 @@ class FixedSelector(PaperSelector):
     def __init__(self, passing: NDArray[np.bool_]) -> None:
         self._passing, self._cut_layers = passing, []
 
-    def choose(self, stage: Stage, candidates: Indices, depth: Indices) -> Indices:
+    def rank(self, stage: Stage, candidates: Indices) -> None:
+        return None
+
+    def choose(self, stage: Stage, candidates: Indices, ranking: Indices | None, depth: Indices) -> Indices:
         return candidates[self._passing[candidates]]
 
 
@@ -62,17 +70,20 @@ class ScoreSelector:
         self.sound_drafts: int | None = None
         """A step's rows share its first row's selection. If a draft would have revived tokens, how many precede it."""
 
-    def reads(self, layer: int) -> bool:
-        return (self._prefill or self._revive != 0) and self._scores.reads(layer)
+    def windows(self, layer: int) -> set[int]:
+        return self._scores.windows(layer) if self._prefill or self._revive != 0 else set()
 
     def read(self, attention: AttentionView) -> None:
         self._scores.read(attention)
 
-    def choose(self, stage: Stage, candidates: Indices, depth: Indices) -> Indices:
+    def rank(self, stage: Stage, candidates: Indices) -> Array | None:
+        return self._scores.ranking(candidates) if self._prefill or self._revive != 0 else None
+
+    def choose(self, stage: Stage, candidates: Indices, ranking: Indices | None, depth: Indices) -> Indices:
         """`depth` is how many layers each token has passed."""
+        ranked, *by_draft = [candidates] if ranking is None else candidates.take(ranking)
         if self._prefill or self._revive is None:
-            return self._scores.ranked(candidates)[0, : stage.keep_count]
-        ranked, *by_draft = self._scores.ranked(candidates) if self._revive else [candidates]
+            return ranked[: stage.keep_count]
         chosen: Indices = ranked[_kept_or_revived(depth[ranked] == stage.layers.stop, self._revive)]
         for index, own in enumerate(by_draft[: self.sound_drafts]):
             if not np.isin(own[: _triggers(self._revive)], chosen).all():

@@ -1,6 +1,5 @@
-"""ONNX Runtime's CUDA provider for the layers, and our kernels for selection, on one stream."""
+"""ONNX Runtime's CUDA provider for the halves of each layer, and our kernels for the rest, on one stream."""
 
-from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -9,18 +8,19 @@ import onnxruntime as ort
 from lazyllm_runtime.backends.base import GPU_TUNING, Graph
 from lazyllm_runtime.backends.memory import Array, dtype_name
 from lazyllm_runtime.backends.onnxruntime.sessions import explaining_run_errors, open_session
-from lazyllm_runtime.backends.stored_graphs import StoredGraphsBackend
+from lazyllm_runtime.backends.paged.halves import HalvesBackend
+from lazyllm_runtime.backends.torch.attention import FusedPrefill
+from lazyllm_runtime.backends.torch.kernels import decode_attention, kernels_if_any
 from lazyllm_runtime.backends.torch.memory import TorchMemory, require_device
-from lazyllm_runtime.backends.torch.selection import open_selection, selection_graphs
+from lazyllm_runtime.backends.torch.selection import selection_graphs
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
 
 _PROVIDER = "CUDAExecutionProvider"
-_DTYPE = "float16"
 _INSTALL = 'pip install "onnxruntime-gpu[cuda,cudnn]", or use --backend torch'
 
 
-class OnnxRuntimeCudaBackend(StoredGraphsBackend):
+class OnnxRuntimeCudaBackend(HalvesBackend):
     memory: TorchMemory
 
     def __init__(self, bundle: Bundle, device_name: str) -> None:
@@ -29,20 +29,19 @@ class OnnxRuntimeCudaBackend(StoredGraphsBackend):
                 "this ONNX Runtime has no CUDA provider; the two packages overwrite each other, so run "
                 f"pip uninstall onnxruntime onnxruntime-gpu, then {_INSTALL}"
             )
-        if bundle.manifest.dtype != _DTYPE:
-            raise LazyLLMError(
-                f"ONNX Runtime on CUDA needs a float16 bundle, as it would run {bundle.manifest.dtype} attention on "
-                "the CPU; export with --dtype float16, or use --backend torch"
-            )
-        self.memory = TorchMemory(require_device(device_name))
+        if bundle.manifest.dtype == "bfloat16":
+            raise LazyLLMError("ONNX Runtime cannot run a bfloat16 bundle; use --backend torch, or another --dtype")
+        self.memory = memory = TorchMemory(require_device(device_name))
         bundle.verify_files(".onnx", ".safetensors")
-        self._bundle = bundle
-        self._selection = selection_graphs(bundle.manifest, open_selection(bundle.manifest, self.memory))
+        self._bundle, launcher = bundle, kernels_if_any(memory, bundle.manifest.dtype)
+        self._selection = selection_graphs(memory, launcher)
         self._run_options = ort.RunOptions()
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        # Its masked attention is unfused, and takes heads x rows x slots of scratch. Nothing is replayed.
-        tuning = replace(GPU_TUNING, chunk_rows=1024, mask_size=2**24, slot_bucket=1)
-        super().__init__(bundle.manifest, self.memory, tuning)
+        decode, prefill = (
+            decode_attention(bundle.manifest, memory, launcher),
+            FusedPrefill(memory, GPU_TUNING.mask_size),
+        )
+        super().__init__(bundle.manifest, memory, GPU_TUNING, decode, prefill)
 
     def _open(self, name: str) -> Graph:
         if name in self._selection:
@@ -52,18 +51,14 @@ class OnnxRuntimeCudaBackend(StoredGraphsBackend):
         settings = {"device_id": str(index), "user_compute_stream": str(self.memory.stream_handle)}
         settings["use_tf32"] = "0"  # Rotary angles are a float32 MatMul, and TF32 counts positions only up to 2,048.
         session = open_session(self._bundle, name, 1, (_PROVIDER, settings))
-        self._bundle.require_all_unchanged()  # Some graphs open on first use.
         if _PROVIDER not in session.get_providers():
             raise LazyLLMError(
                 "ONNX Runtime could not start its CUDA provider and would run on the CPU; install the CUDA and cuDNN "
                 f"libraries it needs with {_INSTALL}"
             )
-        return partial(self._run, name, session, session.io_binding())
+        return partial(self._run_session, name, session, session.io_binding())
 
-    def _run(self, graph: str, session: ort.InferenceSession, binding: ort.IOBinding, **arrays: Array) -> None:
-        if "first_slot" in arrays:
-            # ONNX Runtime does index arithmetic on the CPU, and would wait for the device in every layer to fetch it.
-            arrays["first_slot"] = np.array([len(arrays["key_positions"]) - len(arrays["rows"])])
+    def _run_session(self, graph: str, session: ort.InferenceSession, binding: ort.IOBinding, **arrays: Array) -> None:
         device = self.memory.device
         with explaining_run_errors(graph):
             # Always bound anew: an input that must change device is copied when it is bound, not when it is run.
@@ -73,11 +68,8 @@ class OnnxRuntimeCudaBackend(StoredGraphsBackend):
             ):
                 for value in values:
                     array = arrays[value.name]
-                    if isinstance(array, np.ndarray):
-                        binding.bind_cpu_input(value.name, array)
-                    else:
-                        layout = np.dtype(dtype_name(array)), tuple(array.shape), self.memory.address(array)
-                        bind(value.name, device.type, device.index or 0, *layout)
+                    layout = np.dtype(dtype_name(array)), tuple(array.shape), self.memory.address(array)
+                    bind(value.name, device.type, device.index or 0, *layout)
             session.run_with_iobinding(binding, self._run_options)
 
 

@@ -14,10 +14,11 @@ from google.protobuf.message import DecodeError
 
 from lazyllm_runtime.backends.base import Graph
 from lazyllm_runtime.backends.memory import Array
-from lazyllm_runtime.backends.onnxruntime.nodes import allow_any_capacity, queries_graph
+from lazyllm_runtime.backends.onnxruntime.halves import part_of
+from lazyllm_runtime.backends.onnxruntime.nodes import allow_any_capacity
 from lazyllm_runtime.backends.onnxruntime.private_weights import EmbeddingTable, experts_weights, unpacked_weights
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.manifest import weights_role
+from lazyllm_runtime.bundle.manifest import stored_name, weights_role
 from lazyllm_runtime.errors import LazyLLMError
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -72,7 +73,7 @@ def open_session(bundle: Bundle, name: str, threads: int | None, provider: Any) 
 
 def open_on_cpu(bundle: Bundle, name: str, threads: int | None) -> Graph:
     """It may be long after the bundle was loaded."""
-    roles = [name.replace("queries", "layer") + ".onnx", weights_role(name.replace("queries", "layer"))]
+    roles = [f"{stored_name(name)}.onnx", weights_role(stored_name(name))]
     for role in roles:
         bundle.require_unchanged(role)
     model = read_graph(bundle, name)
@@ -85,8 +86,11 @@ def open_on_cpu(bundle: Bundle, name: str, threads: int | None) -> Graph:
 
 def read_graph(bundle: Bundle, name: str) -> onnx.ModelProto:
     """Its weights come from the file that the manifest names, whatever the graph says."""
-    if name.startswith("queries_"):
-        return queries_graph(read_graph(bundle, name.replace("queries", "layer")))
+    if (whole := stored_name(name)) != name:
+        try:
+            return part_of(read_graph(bundle, whole), name)
+        except (LookupError, ValueError) as error:
+            raise bundle.damaged(f"{whole} is not the graph of a layer ({error!r})") from error
     path = bundle.path(f"{name}.onnx")
     try:
         model = onnx.load_from_string(path.read_bytes())

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU with a session for each graph, for lazyllm-diff and for bundles that target TensorRT."""
+"""ONNX Runtime on the CPU with a session for each graph, for lazyllm-diff."""
 
 from lazyllm_runtime.backends.base import Graph, Tuning
 from lazyllm_runtime.backends.memory import Memory

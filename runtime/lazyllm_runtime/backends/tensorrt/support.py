@@ -26,6 +26,10 @@ def rtx_runs_on(trt: Any, device: torch.device) -> bool:
     return architecture >= 80 and hasattr(trt.ComputeCapability, f"SM{architecture}")
 
 
+def build_here(trt: Any, package: str, device: torch.device, chunk_rows: int) -> EngineBuild:
+    return EngineBuild(package, trt.__version__, describe_gpu(device) if package == "tensorrt" else None, chunk_rows)
+
+
 def require_same_version(trt: Any, build: EngineBuild) -> None:
     if trt.__version__ != build.version:
         raise LazyLLMError(

@@ -6,14 +6,30 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from lazyllm_plugins.paging import LayerSettings
 from lazyllm_runtime.backends.memory import round_up
-from lazyllm_runtime.backends.torch.selection import soft_capped
+from lazyllm_runtime.backends.paged.prefill import PrefillAttention
 
 _ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 CUDNN_ROWS = 512
 """cuDNN builds a plan for each new shape, so it gets only long prompts, padded to a multiple of this."""
 _FEW_ROWS = 16
 """Fused kernels divide work by query rows, so up to this many would leave most of a GPU idle."""
+_WIDEST_FLASH_HEAD = 256
+
+
+class FusedPrefill(PrefillAttention):
+    def _has_causal_kernel(self, layer: LayerSettings) -> bool:
+        return not layer.softcap and layer.sinks is None and layer.head_size <= _WIDEST_FLASH_HEAD
+
+    def _causal(self, layer: LayerSettings, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return causal_attention(queries[None], keys[None], values[None], layer.scale)[0]
+
+    def _masked(self, layer: LayerSettings, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        bias = torch.zeros_like(visible, dtype=queries.dtype).masked_fill_(~visible, -torch.inf)
+        return masked_attention(queries[None], keys[None], values[None], bias, layer.scale, layer.softcap, layer.sinks)[
+            0
+        ]
 
 
 def causal_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -34,15 +50,20 @@ def causal_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) 
         return scaled_dot_product_attention(query, keys, values, causal, scale=scale, enable_gqa=grouped)
 
 
-def masked_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float, softcap: float) -> Tensor:
-    """As `causal_attention`, with bias [rows, filled]."""
+def masked_attention(
+    query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float, softcap: float, sinks: Tensor | None = None
+) -> Tensor:
+    """As `causal_attention`, with bias [rows, filled], and sinks [heads]."""
     (_, heads, rows, head_size), kv_heads = query.shape, keys.shape[1]
     # A group's heads become more rows of one head, because the fused kernels that take a mask do not take groups.
     folded = query.reshape(1, kv_heads, -1, head_size)
     bias = bias.repeat(heads // kv_heads, 1) if rows > 1 else bias
-    if rows <= _FEW_ROWS or softcap:
-        logits = soft_capped(scale * _float32_product(folded[0], keys[0].mT), softcap) + bias
-        context = logits.softmax(-1).to(values.dtype) @ values[0]
+    if rows <= _FEW_ROWS or softcap or sinks is not None:
+        logits = scale * _float32_product(folded[0], keys[0].mT)
+        logits = (softcap * torch.tanh(logits / softcap) if softcap else logits) + bias
+        if sinks is not None:
+            logits = torch.cat([logits, sinks.float().repeat_interleave(rows).view(kv_heads, -1, 1)], -1)
+        context = logits.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values[0]
     else:
         with sdpa_kernel(_ANY_SHAPE):
             context = scaled_dot_product_attention(folded, keys, values, bias, scale=scale)

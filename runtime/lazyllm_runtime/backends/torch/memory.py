@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from lazyllm_runtime.backends.memory import Array, Memory
 from lazyllm_runtime.errors import LazyLLMError
 
-_KV_SHARE = 0.8
-"""Of the free memory. The rest is for activations and for caches that are being copied as they grow."""
+KV_SHARE = 0.7
+"""Of the free memory. The slot pool may come to take all of it, beside activations and the Aux Caches."""
 
 
 def require_device(name: str) -> torch.device:
@@ -34,15 +34,25 @@ def require_device(name: str) -> torch.device:
 
 
 class TorchMemory(Memory):
+    module = torch
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.widest_float = "float32" if device.type == "mps" else "float64"
         # Not the default stream: it cannot be captured, and TensorRT adds synchronisations on it.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.stream_handle: int = self._stream.cuda_stream if self._stream else 0
+        self.stream_handle = self._stream.cuda_stream if self._stream else 0
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        try:
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+        except RuntimeError as error:
+            if self.device.type != "cpu":
+                raise
+            raise MemoryError(str(error)) from None
 
     def upload(self, buffer: Array, values: Array) -> Array:
         source = torch.as_tensor(values)
@@ -58,10 +68,11 @@ class TorchMemory(Memory):
     def extremes(self, array: Array, axis: int) -> NDArray[np.float64]:
         return self.download(torch.stack(array.aminmax(dim=axis))).astype(np.float64)
 
-    def default_kv_budget(self) -> int:
+    def default_kv_budget(self, one_context: int) -> int:
         if self.device.type != "cuda":
-            return super().default_kv_budget()
-        return int(_KV_SHARE * torch.cuda.mem_get_info(self.device)[0])
+            return super().default_kv_budget(one_context)
+        torch.cuda.empty_cache()  # Or what torch keeps of earlier models would count as used.
+        return int(KV_SHARE * torch.cuda.mem_get_info(self.device)[0])
 
     def address(self, array: Array) -> int:
         # data_ptr() is null for an empty slice, which TensorRT refuses.

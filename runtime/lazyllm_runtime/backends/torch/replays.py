@@ -1,9 +1,8 @@
-"""Record calls as CUDA graphs once their shapes and addresses repeat, and replay them."""
+"""Record calls as CUDA graphs once they repeat, and replay them."""
 
 import gc
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
@@ -44,34 +43,30 @@ def capture_cuda_graph(run: Callable[[], None], pool_owner: torch.cuda.CUDAGraph
 
 
 class Replays:
-    def __init__(self, one_a_layer: bool) -> None:
-        """`one_a_layer` is for TensorRT, which forbids changing a context whose capture is still in use."""
-        self._one_a_layer, self._failures = one_a_layer, 0
-        self._graphs: dict[tuple[range, Hashable], torch.cuda.CUDAGraph] = {}
-        self._recent: dict[range, deque[Hashable]] = {}
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._seen: set[Hashable] = set()
+        self._failures = 0
         # All graphs share the first one's memory pool, because torch does not reuse the pool of a graph that has gone.
         self._pool_owner: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
-        """`run` may take nothing from the host but what `shapes` fixes."""
-        if (layers, shapes) in self._graphs:
-            self._graphs[layers, shapes].replay()
+    def __call__(self, key: Hashable, run: Callable[[], None]) -> None:
+        """`run` may take nothing from the host but what `key` fixes."""
+        if key in self._graphs:
+            self._graphs[key].replay()
             return
-        clashes = self._one_a_layer and any(set(recorded) & set(layers) for recorded, _ in self._graphs)
-        if clashes or len(self._graphs) == _MOST_GRAPHS:
+        if len(self._graphs) == _MOST_GRAPHS:
             self._graphs.clear()  # All go together: freeing one frees the cuBLAS workspace that the others use.
+            self._seen.clear()
         run()  # This does the step's work, and the set-up for new shapes that must not be captured.
-        # With one graph a layer, sequences that take turns would each capture one that is never replayed.
-        recent = self._recent.setdefault(layers, deque(maxlen=1 if self._one_a_layer else _MOST_GRAPHS))
-        if shapes not in recent:
-            recent.append(shapes)
-        elif self._failures < _MOST_FAILURES:
-            self._capture(layers, shapes, run)
+        if key in self._seen and self._failures < _MOST_FAILURES:
+            self._capture(key, run)
+        self._seen.add(key)
 
-    def _capture(self, layers: range, shapes: Hashable, run: Callable[[], None]) -> None:
+    def _capture(self, key: Hashable, run: Callable[[], None]) -> None:
         try:
             with _without_collection():
-                self._graphs[layers, shapes] = graph = capture_cuda_graph(run, self._pool_owner)
+                self._graphs[key] = graph = capture_cuda_graph(run, self._pool_owner)
             self._pool_owner, self._failures = self._pool_owner or graph, 0
         except Exception as error:  # The same call has just run, so only the capture is at fault.
             self._failures += 1
