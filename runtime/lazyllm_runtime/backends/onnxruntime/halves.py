@@ -18,11 +18,8 @@ def _qkv_graph(layer: ModelProto) -> ModelProto:
     projections, _ = _around_attention(layer.graph)
     element, heads, head_size = _layout(layer.graph, "queries")
     kv_heads = _layout(layer.graph, "key_cache")[1]
-    # The layer has its own reshape to `queries`.
-    nodes, outputs = (
-        [*layer.graph.node],
-        [helper.make_tensor_value_info("queries", element, ["count", heads, head_size])],
-    )
+    nodes = [*layer.graph.node]  # They include a reshape to `queries`.
+    outputs = [helper.make_tensor_value_info("queries", element, ["count", heads, head_size])]
     for name, projection in zip(("keys", "values"), projections, strict=True):
         nodes += _reshape(projection, [-1, kv_heads, head_size], name)
         outputs.append(helper.make_tensor_value_info(name, element, ["count", kv_heads, head_size]))
