@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from lazyllm_export.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, Adapter
 from lazyllm_export.conversions import converted_tensors
@@ -29,6 +29,7 @@ from lazyllm_export.whole_model import decoder_config, renamed_tensors
 from lazyllm_export.widening import Widening
 from lazyllm_runtime.backends.torch.weightless_model import weightless_model
 from lazyllm_runtime.bundle.manifest import GENERATION_DEFAULTS, is_generation_default
+from lazyllm_runtime.bundle.weights import config_from
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
 from lazyllm_runtime.files import MAX_JSON_CHARACTERS, read_json, read_text
 
@@ -256,7 +257,7 @@ class Checkpoint:
             raise LazyLLMError(f"{self._base.location} has no config.json, so it is not a checkpoint")
         settings = read_json(self.folder / "config.json", f"config.json of {self.name}")
         with self._reading("config.json"):
-            config: PreTrainedConfig = AutoConfig.for_model(**checked_settings(settings, text_only))
+            config = config_from(checked_settings(settings, text_only))
             of_text = vars(config.get_text_config()).pop("quantization_config", None)
             quantisation = settings.get("quantization_config") or of_text
             return config, Widening.of(quantisation) if quantisation else None

@@ -1,6 +1,8 @@
 """A bundle's settings and weights, as transformers and torch take them."""
 
+import json
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -16,15 +18,23 @@ TRANSPOSED = ".T"
 """It ends the name of a stack of experts that the checkpoint has as [experts, inputs, outputs]."""
 
 
+def config_from(settings: Mapping[str, Any]) -> PreTrainedConfig:
+    """From a config.json, in which transformers spells infinity as an object."""
+    decoded = json.loads(
+        json.dumps(settings), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
+    )
+    config: PreTrainedConfig = AutoConfig.for_model(**decoded)
+    return config
+
+
 def stored_config(bundle: Bundle, role: str = "config.json") -> PreTrainedConfig:
     bundle.verify_files(role)
     path = bundle.path(role)
     settings = read_json(path, str(path))
     try:
-        config: PreTrainedConfig = AutoConfig.for_model(**settings)
+        return config_from(settings)
     except Exception as error:  # Another version of transformers may reject it, with any kind of error.
         raise bundle.damaged(f"{path.name} does not load ({error})") from error
-    return config
 
 
 def stored_tensors(bundle: Bundle, role: str) -> dict[str, Tensor]:
