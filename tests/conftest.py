@@ -19,7 +19,6 @@ from tests.vision_checkpoints import load_with_processor, make_vision_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-remember_conversions()
 gc.freeze()  # Or every full collection walks all of torch and transformers.
 
 
@@ -30,6 +29,15 @@ def pytest_runtest_protocol(item):
         if not item.get_closest_marker("network"):
             cached_hub(patch, Path(__file__).with_name("no_hub_cache"), {})
         return (yield)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def conversions(tmp_path_factory, request):
+    """Shared by xdist's workers, whose own folders lie in that of the run."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if hasattr(request.config, "workerinput") else own) / "conversions"
+    folder.mkdir(exist_ok=True)
+    remember_conversions(folder)
 
 
 @pytest.fixture(scope="session", autouse=True)
