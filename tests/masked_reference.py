@@ -11,13 +11,15 @@ def masked_logits(model, token_ids, positions, visible):
     """[tokens, vocab]. `visible(layer, query, key, window)` gives bool [heads or 1, tokens, tokens]."""
     positions, layers = torch.tensor(positions, dtype=torch.float32), iter(range(model.config.num_hidden_layers))
 
-    def attend(module, query, key, value, mask, scaling=None, softcap=None, sliding_window=None, **_):
+    def attend(module, query, key, value, mask, scaling=None, softcap=None, sliding_window=None, s_aux=None, **_):
         seen = visible(next(layers), query[0], key[0], sliding_window)
         seen = seen & (positions[:, None] - positions < (sliding_window or math.inf))
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
         logits = query @ key.mT * (scaling or query.shape[-1] ** -0.5)
         logits = softcap * torch.tanh(logits / softcap) if softcap else logits
-        return (logits.masked_fill(~seen, -math.inf).softmax(-1) @ value).transpose(1, 2), None
+        logits = logits.masked_fill(~seen, -math.inf)
+        kept = 1 if s_aux is None else torch.sigmoid(logits.logsumexp(-1, keepdim=True) - s_aux[:, None, None])
+        return (kept * logits.softmax(-1) @ value).transpose(1, 2), None
 
     AttentionInterface.register("masked", attend)
     given = positions.long() if model.config.model_type in ("gpt2", "gptj") else positions

@@ -84,7 +84,7 @@ class Reference:
         window, raw = scorer.get("window", 1), Counter()
         if window > 1 and len(self.computed) > 1:  # What the prefill knew at its last cut stands.
             cut_layer = max((layer for layer in self.places_after if layer + 1 < len(self.cache)), default=0)
-        every_head = [(cut_layer, head) for head in range(self.model.config.num_attention_heads)]
+        every_head = [(cut_layer, head) for head in range(len(self.attention[cut_layer, self.prompt_length - 1]))]
         for layer, head in scorer.get("heads") or every_head:
             if layer <= cut_layer:
                 asking = self.computed[0][layer][-window:] if window > 1 else [len(self.depth) - 1]
@@ -166,7 +166,7 @@ class AnyFamilyReference(Reference):
     def pass_layer(self, index, token, visible):
         found = []
 
-        def attend(query, key, value, mask, scaling=None, softcap=None, sliding_window=None, **_):
+        def attend(query, key, value, mask, scaling=None, softcap=None, sliding_window=None, s_aux=None, **_):
             self.cache[index][token] = key[0, :, 0], value[0, :, 0]
             keys, values = (
                 torch.stack([self.cache[index][other][part] for other in visible]).repeat_interleave(
@@ -177,7 +177,8 @@ class AnyFamilyReference(Reference):
             logits = torch.einsum("hd,thd->ht", query[0, :, 0], keys) * (scaling or query.shape[-1] ** -0.5)
             logits = softcap * torch.tanh(logits / softcap) if softcap else logits
             logits[:, [token - other >= (sliding_window or math.inf) for other in visible]] = -math.inf
-            found.append(logits.softmax(1))
+            sinks = torch.full((len(logits),), -math.inf) if s_aux is None else s_aux
+            found.append(torch.cat([logits, sinks[:, None]], 1).softmax(1)[:, :-1])
             return torch.einsum("ht,thd->hd", found[0], values)[None, None]
 
         AttentionInterface.register("reference", lambda _, *given, **options: (attend(*given, **options), None))

@@ -6,14 +6,15 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript.rewriter import pattern
 
-from lazyllm_export.tracing import MARKER_DOMAIN
-from lazyllm_runtime.bundle.manifest import ModelShape
+from lazyllm_export.tracing import MARKER_DOMAIN, Traced
+from lazyllm_runtime.bundle.manifest import Heads
 from lazyllm_runtime.errors import LazyLLMError
 
-# The first three inputs and the first output are the marker's own. The rest join the layer's interface.
+# The inputs before `positions` and the first output are the marker's own. The rest join the layer's interface.
 _SIGNATURE = """
 attention (
     {type}[1, count, {query_width}] query, {type}[1, count, {key_width}] key, {type}[1, count, {key_width}] value,
+    {sinks_input}
     float[count] positions, int64[1] first_slot, float[filled] key_positions, bool[1] masked,
     {cache} key_cache, {cache} value_cache
 ) => (
@@ -80,12 +81,12 @@ _ONNXRUNTIME_BODY = """
             closed = Cast <to = {type_code}> (closed_fp32)
             bias = Where(visible, open, closed)
             c1, k1, v1 = com.microsoft.GroupQueryAttention <{group_query}> (
-                query, key, value, key_cache, value_cache, last_slot, total, "", "", "", bias
+                query, key, value, key_cache, value_cache, last_slot, total, "", "", "", bias{sinks}
             )
         }},
         else_branch = causal () => ({type}[1, count, {query_width}] c2, {cache} k2, {cache} v2) {{
             c2, k2, v2 = com.microsoft.GroupQueryAttention <{group_query}, local_window_size = {local_window}> (
-                query, key, value, key_cache, value_cache, last_slot, total
+                query, key, value, key_cache, value_cache, last_slot, total{only_sinks}
             )
         }}
     >
@@ -98,24 +99,36 @@ def attention_settings(model: ir.Model) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in _marker(model).attributes.items()}
 
 
-def lower_attention(model: ir.Model, shape: ModelShape, sliding_window: int) -> None:
+def sinks_parameter(traced: Traced) -> str | None:
+    """The name of the layer's attention sinks, if it has them."""
+    name = next((sinks.name for sinks in _marker(traced.model).inputs[3:] if sinks is not None), None)
+    if name is not None and name not in traced.weights:
+        raise LazyLLMError("attention sinks that the layer computes are not supported; stored ones are")
+    return name
+
+
+def lower_attention(model: ir.Model, max_context: int, sliding_window: int) -> None:
     """For every target. Engines are built from what lies on either side of it."""
     marker = _marker(model)
     dtype = marker.outputs[0].dtype
     assert dtype is not None
-    settings = attention_settings(model)
+    settings, has_sinks = attention_settings(model), len(marker.inputs) > 3
+    heads, kv_heads, head_size = (settings[name] for name in Heads._fields)
     text = (_SIGNATURE + _ONNXRUNTIME_BODY).format(
         **settings,
         type=dtype.name.lower(),
         type_code=int(dtype),
-        query_width=shape.heads * shape.head_size,
-        key_width=shape.kv_heads * shape.head_size,
-        cache=f"{dtype.name.lower()}[1, {shape.kv_heads}, {shape.max_context}, {shape.head_size}]",
+        query_width=heads * head_size,
+        key_width=kv_heads * head_size,
+        cache=f"{dtype.name.lower()}[1, {kv_heads}, {max_context}, {head_size}]",
         visible=_VISIBLE_IN_WINDOW.format(sliding_window=sliding_window) if sliding_window else _VISIBLE,
         needs_mask=_NEEDS_MASK_FOR_WINDOW.format(sliding_window=sliding_window) if sliding_window else "",
         condition="needs_mask" if sliding_window else "masked",
         local_window=sliding_window or -1,
         group_query=_GROUP_QUERY.format(**settings),
+        sinks_input=f"{dtype.name.lower()}[{heads}] sinks," * has_sinks,
+        sinks=", sinks" * has_sinks,
+        only_sinks=', "", "", "", "", sinks' * has_sinks,
         lowest=float(dtype.min) / 2,
     )
     body = ir.from_onnx_text('<ir_version: 11, opset_import: ["": 24, "com.microsoft": 1]>' + text).graph
@@ -182,7 +195,7 @@ def _splice(graph: ir.Graph, marker: ir.Node, body: ir.Graph) -> None:
     body.outputs.clear()
     body.remove(nodes)
     known = {value.name: value for value in graph.inputs} | dict(
-        zip(("query", "key", "value"), marker.inputs, strict=True)
+        zip(("query", "key", "value", "sinks"), marker.inputs, strict=False)
     )
     for value in inputs:
         if (existing := known.get(value.name)) is not None:

@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import onnx_ir as ir
 import torch
@@ -12,7 +13,7 @@ from transformers import PreTrainedConfig
 from lazyllm_export.delegated_experts import IMPLEMENTATION, expert_stacks
 from lazyllm_export.expert_nodes import describe_experts
 from lazyllm_export.layer_kinds import layer_kinds
-from lazyllm_export.lowering import attention_settings, lower_attention, tune
+from lazyllm_export.lowering import attention_settings, lower_attention, sinks_parameter, tune
 from lazyllm_export.quantised_matmuls import quantise_matmuls
 from lazyllm_export.side_inputs import refuse_side_inputs
 from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_layer
@@ -20,13 +21,11 @@ from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
 from lazyllm_plugins.operations import Importance
 from lazyllm_runtime.backends.torch.skeleton import Skeleton
 from lazyllm_runtime.backends.torch.weightless_model import set_experts_implementation
-from lazyllm_runtime.bundle.manifest import Attention, ModelShape, importance_names
+from lazyllm_runtime.bundle.manifest import Attention, Heads, ModelShape, importance_names
 from lazyllm_runtime.bundle.quantisation import BLOCK
 from lazyllm_runtime.errors import LazyLLMError
 
 logger = logging.getLogger("lazyllm_export")
-
-_HEAD_SETTINGS = "heads", "kv_heads", "head_size"
 
 
 class ModelGraphs:
@@ -41,20 +40,26 @@ class ModelGraphs:
             self.embedding, self.head = trace_embedding(self.skeleton), trace_head(self.skeleton)
 
         settings = {kind: attention_settings(layer.model) for kind, layer in self._layers.items()}
-        heads, *other_heads = {tuple(each[name] for name in _HEAD_SETTINGS) for each in settings.values()}
-        if other_heads:
-            raise LazyLLMError("layers that differ in the number or size of their attention heads are not supported")
+        heads = {kind: Heads(*(each[name] for name in Heads._fields)) for kind, each in settings.items()}
+        widest = max(heads.values(), key=lambda each: each.kv_heads * each.head_size)
+        common = widest._replace(heads=max(each.heads for each in heads.values()))
         self.shape = ModelShape(
             layers=config.num_hidden_layers,
             hidden_size=config.hidden_size,
             vocab_size=config.vocab_size,
             max_context=max_context,
-            **dict(zip(_HEAD_SETTINGS, heads, strict=True)),
+            **common._asdict(),
         )
-        self.attention = [
-            Attention(float(settings[kind]["scale"]), float(settings[kind]["softcap"]), kind.sliding_window)
-            for kind in self._kinds
-        ]
+        self._sinks = {kind: sinks_parameter(layer) for kind, layer in self._layers.items()}
+        self._attention = {
+            kind: Attention(
+                float(each["scale"]),
+                float(each["softcap"]),
+                kind.sliding_window,
+                heads=() if heads[kind] == common else tuple(heads[kind]),
+            )
+            for kind, each in settings.items()
+        }
 
         self.stacks = expert_stacks(self.skeleton.model)
         for layer in self._layers.values():
@@ -71,7 +76,7 @@ class ModelGraphs:
         for traced in self.embedding, self.head, *self._layers.values():
             tune(traced.model, target)
         for kind, layer in self._layers.items():
-            lower_attention(layer.model, self.shape, kind.sliding_window)
+            lower_attention(layer.model, max_context, kind.sliding_window)
 
     def layer(self, index: int) -> tuple[Traced, dict[str, str]]:
         """The graph of its kind, and the parameter that takes the place of each traced one."""
@@ -79,16 +84,25 @@ class ModelGraphs:
         prefixes = self.skeleton.layer_prefix(kind.first_layer), self.skeleton.layer_prefix(index)
         return self._layers[kind], {name: name.replace(*prefixes) for name in self._layers[kind].parameters}
 
-    def selection_graphs(self) -> dict[str, ir.Model]:
+    def attention(self, weight: Callable[[str], torch.Tensor]) -> list[Attention]:
+        """By layer. `weight` gives a parameter by name."""
+        found = []
+        for index, kind in enumerate(self._kinds):
+            sinks = weight(self.layer(index)[1][name]).tolist() if (name := self._sinks[kind]) else ()
+            found.append(replace(self._attention[kind], sinks=tuple(sinks)))
+        return found
+
+    def selection_graphs(self, attention: Sequence[Attention]) -> dict[str, ir.Model]:
         shape = self.shape
         graphs = {
             "top_k": top_k_graph(shape.heads),
             "merge": merge_graph(self._dtype, shape.max_context, shape.hidden_size),
         }
-        sizes = shape.heads, shape.kv_heads, shape.max_context, shape.head_size
-        for kind, name in importance_names(self.attention).items():
+        for kind, name in importance_names(attention).items():
+            heads, kv_heads, head_size = kind.heads_in(shape)
+            settings = Importance(kind.scale, kind.softcap, kind.sliding_window)
             graphs[name] = importance_graph(
-                self._dtype, *sizes, Importance(kind.scale, kind.softcap, kind.sliding_window)
+                self._dtype, heads, kv_heads, shape.max_context, head_size, settings, kind.sinks
             )
         return graphs
 
@@ -115,8 +129,11 @@ def refusing_failures(config: PreTrainedConfig, stage: str) -> Iterator[None]:
     except (LazyLLMError, OSError, MemoryError):
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:300]
+        first: BaseException = error
+        while first.__cause__:  # torch wraps it in advice on where to report it.
+            first = first.__cause__
+        cause = str(first).strip().partition("\n")[0][:300]
         raise LazyLLMError(
             f"the model type {config.model_type!r} is not supported: "
-            f"{stage} failed with {type(error).__name__}: {cause}"
+            f"{stage} failed with {type(first).__name__}: {cause}"
         ) from error

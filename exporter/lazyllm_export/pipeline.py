@@ -41,7 +41,6 @@ from lazyllm_runtime.bundle.manifest import (
     DTYPES,
     ENCODER,
     FITTED,
-    FORMAT_VERSION,
     HEAD_ROWS,
     PALETTE_BITS,
     QUANTISED_BITS,
@@ -49,6 +48,7 @@ from lazyllm_runtime.bundle.manifest import (
     Manifest,
     Quantisation,
     engine_names,
+    format_version_for,
     layer_name,
     weights_role,
 )
@@ -178,7 +178,8 @@ class _Export:
         graphs, shape = self._graphs, self._graphs.shape
         end_token_ids = self._checkpoint.end_token_ids()
         special_tokens = _write_text_files(self._checkpoint, staging)
-        for name, graph in graphs.selection_graphs().items():
+        attention = graphs.attention(self._precision.exact)
+        for name, graph in graphs.selection_graphs(attention).items():
             ir.save(graph, staging.path(f"{name}.onnx"))
         quantisation = self._precision.prepare(self._report)
         if self._encoder:
@@ -194,7 +195,8 @@ class _Export:
             self._write_graphs(staging, {layer_name(index): layer}, self._weights(own_names))
 
         with refusing_failures(self._checkpoint.config, "the check of its graphs"):
-            Verification(self._checkpoint, staging, shape, self._dtype, self._precision.rounded, self._report).run()
+            rounded = self._precision.rounded
+            Verification(self._checkpoint, staging, shape, attention, self._dtype, rounded, self._report).run()
         if self._build:
             build_engines(staging, self._engine_names, shape, self._build, self._report, self._quantize)
 
@@ -202,19 +204,19 @@ class _Export:
         for path in self._expanded:
             path.unlink()
         return Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=format_version_for(attention, graphs.experts),
             source=self._checkpoint.name,
             revision=self._checkpoint.revision,
             target=self._target,
             dtype=self._dtype,
             shape=shape,
-            attention_scale=graphs.attention[0].scale,
+            attention_scale=attention[0].scale,
             engines=self._build,
             end_token_ids=end_token_ids,
             special_tokens=special_tokens,
             files=staging.files(),
             quantisation=quantisation,
-            attention=graphs.attention,
+            attention=attention,
             head_rows=HEAD_ROWS,
             release=__version__,
             generation_defaults=self._checkpoint.generation_defaults(),

@@ -2,8 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from lazyllm_runtime.backends.torch.skeleton import Skeleton
 
@@ -43,7 +45,9 @@ def trace_embedding(skeleton: Skeleton) -> Traced:
 def trace_layer(skeleton: Skeleton, index: int) -> Traced:
     def run_layer(states: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         call = skeleton.layer_calls(torch.zeros_like(rows), positions, index + 1)[index]
-        return skeleton.run_layer(index, states.index_select(0, rows), call, attention_marker)
+        is_complex = any(isinstance(each, Tensor) and each.is_complex() for each in tree_leaves(call))
+        with _ComplexAsPairs() if is_complex else nullcontext():
+            return skeleton.run_layer(index, states.index_select(0, rows), call, attention_marker)
 
     return _trace_decoder(
         skeleton,
@@ -68,12 +72,12 @@ def _example_states(skeleton: Skeleton) -> Tensor:
     return torch.zeros(5, skeleton.model.config.hidden_size, dtype=skeleton.model.dtype)
 
 
-def attention_marker(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
+def attention_marker(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float, *sinks: Tensor) -> Tensor:
     """One node, which each target lowers in its own way."""
     _, heads, rows, head_size = query.shape
     context: Tensor = torch.onnx.ops.symbolic(
         f"{MARKER_DOMAIN}::Attention",
-        [part.transpose(1, 2).flatten(2) for part in (query, key, value)],
+        [*(part.transpose(1, 2).flatten(2) for part in (query, key, value)), *sinks],
         {"scale": scale, "softcap": softcap, "heads": heads, "kv_heads": key.shape[1], "head_size": head_size},
         dtype=query.dtype,
         shape=(1, rows, heads * head_size),
@@ -127,6 +131,15 @@ def trace(
     ClearMetadataAndDocStringPass()(exported.model)  # Stack traces, with this machine's paths in them.
     used = {name: value for name, value in weight_values.items() if value.uses()}
     return Traced(exported.model, used, list(used))
+
+
+class _ComplexAsPairs(TorchFunctionMode):
+    """Some models rotate by complex numbers, which torch's exporter multiplies, but cannot give another axis."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is Tensor.unsqueeze and args[0].is_complex() and len(args) == 2:
+            return torch.view_as_complex(torch.view_as_real(args[0]).unsqueeze(args[1] - (args[1] < 0)))
+        return func(*args, **kwargs or {})
 
 
 class _WeightsAsInputs(nn.Module):

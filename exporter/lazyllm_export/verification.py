@@ -3,7 +3,8 @@
 The reference shares nothing with tracing.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -20,12 +21,13 @@ from lazyllm_export.streamed_model import streamed_model
 from lazyllm_export.whole_model import as_whole_model
 from lazyllm_export.widened_graph import WidenedGraph
 from lazyllm_runtime.backends.torch.weightless_model import find_layers, has_experts
-from lazyllm_runtime.bundle.manifest import ModelShape, layer_name
+from lazyllm_runtime.bundle.manifest import Attention, ModelShape, layer_name
 from lazyllm_runtime.errors import LazyLLMError
 
 Floats = NDArray[np.float32]
 
 _TOKENS = 40
+_PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 _TOLERANCES = {"float32": 1e-3, "float16": 4e-3, "bfloat16": 2e-2}
 """As a share of the largest change that a stage makes to a row. A narrow dtype rounds the graph's constants."""
 
@@ -36,16 +38,20 @@ class Verification:
         checkpoint: Checkpoint,
         staging: Staging,
         shape: ModelShape,
+        attention: Sequence[Attention],
         dtype: str,
         weight: Callable[[str], Tensor],
         report: Callable[[str], None],
     ) -> None:
         """`weight` gives a parameter in float32, rounded as the bundle's is."""
-        self._checkpoint, self._staging, self._shape = checkpoint, staging, shape
+        self._checkpoint, self._staging = checkpoint, staging
+        self._heads = [each.heads_in(shape) for each in attention]
         self._dtype, self._weight, self._report = dtype, weight, report
         self._has_experts = any(map(has_experts, checkpoint.model.modules()))
         count = min(_TOKENS, shape.max_context)
-        self._token_ids = np.random.default_rng(0).integers(shape.vocab_size, size=count)
+        # A multimodal model treats the placeholders of images and sound apart.
+        marks = [each for name, each in vars(checkpoint.whole_config).items() if _PLACEHOLDER.fullmatch(name) and each]
+        self._token_ids = np.random.default_rng(0).choice(np.setdiff1d(np.arange(shape.vocab_size), marks), count)
         self._positions = np.arange(shape.max_context - count, shape.max_context, dtype=np.float32)
         self._states: Floats
         """The last stage's output in the reference."""
@@ -89,7 +95,7 @@ class Verification:
     def _run_layer(self, index: int) -> Floats:
         """In three calls, as in serving: a prefill, more rows under a mask, and one row."""
         graph, count, found = self._graph(layer_name(index)), len(self._states), []
-        keys = values = np.zeros((1, self._shape.kv_heads, count, self._shape.head_size), np.float32)
+        keys = values = np.zeros((1, self._heads[index].kv_heads, count, self._heads[index].head_size), np.float32)
         for call, (start, stop) in enumerate(pairwise(sorted({0, count * 3 // 4, count - 1, count}))):
             results = graph(
                 states=self._states,

@@ -35,17 +35,17 @@ _MEMFD_CREATE, _MFD_CLOEXEC = 319, 1
 """On x86-64 Linux, the only place where the operators run."""
 
 
-def operator_library(head_size: int) -> Path | None:
-    """For ONNX Runtime to register."""
-    wanted = os.environ.get("LAZYLLM_NATIVE") != "0" and head_size % 16 == 0 and head_size <= 256
+def operator_library(head_size: int, domain: str = DOMAIN) -> Path | None:
+    """For ONNX Runtime to register. A session needs another domain for each further head size."""
+    wanted = os.environ.get("LAZYLLM_NATIVE") != "0" and head_size % 16 == 0 and head_size <= 512
     # Not -march=native: under an emulator, this process has fewer instructions than the compiler's.
     processor = next((name for name, needs in _PROCESSORS.items() if all(map(__cpu_features__.get, needs))), None)
-    return build(head_size, processor) if wanted and processor and platform.system() == "Linux" else None
+    return build(head_size, processor, domain) if wanted and processor and platform.system() == "Linux" else None
 
 
 @cache
-def build(head_size: int, processor: str) -> Path | None:
-    options = [*_OPTIONS, f"-march={processor}", f"-DHEAD_SIZE={head_size}"]
+def build(head_size: int, processor: str, domain: str = DOMAIN) -> Path | None:
+    options = [*_OPTIONS, f"-march={processor}", f"-DHEAD_SIZE={head_size}", f'-DOPERATOR_DOMAIN="{domain}"']
     try:
         sources = [path.read_bytes() for path in sorted(_FOLDER.iterdir())]
         digest = hashlib.sha256(repr((sources, options, platform.libc_ver())).encode()).hexdigest()

@@ -3,6 +3,7 @@
 They are kept apart from the layers, so that a layer needs no plugin and any layer can be scored.
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import onnx_ir as ir
@@ -48,7 +49,7 @@ LazyImportance <scale, softcap, sliding_window> (queries, positions, key_cache, 
     WINDOWING
     closed = Constant <value_float = -1e30> ()
     visible_logits = Where(visible, logits, closed)
-    probabilities = Softmax <axis = -1> (visible_logits)
+    SOFTMAX
     scores = ReduceMean <keepdims = 0> (probabilities, one)
 }
 """
@@ -58,6 +59,15 @@ _CAPPING = """
     shares = Div(uncapped, cap)
     bounded = Tanh(shares)
     logits = Mul(bounded, cap)
+"""
+_SOFTMAX = "probabilities = Softmax <axis = -1> (visible_logits)"
+_SOFTMAX_WITH_SINKS = """
+    sinks = Constant <value = float[{heads}, 1, 1] {{{sinks}}}> ()
+    sink_shape = Concat <axis = 0> (heads, window, one)
+    sink_column = Expand(sinks, sink_shape)
+    with_sinks = Concat <axis = -1> (visible_logits, sink_column)
+    shares_with_sinks = Softmax <axis = -1> (with_sinks)
+    probabilities = Slice(shares_with_sinks, zero, filled, two)
 """
 _WINDOWING = """
     reach = Constant <value_float: float = @sliding_window> ()
@@ -90,7 +100,7 @@ LazyMerge (aux, hidden, dropped, dropped_rows, revived_rows) => (aux_out, revive
 
 
 def importance_graph(
-    dtype: str, heads: int, kv_heads: int, capacity: int, head_size: int, kind: Importance
+    dtype: str, heads: int, kv_heads: int, capacity: int, head_size: int, kind: Importance, sinks: Sequence[float] = ()
 ) -> ir.Model:
     """Each head's attention probability on each cache slot, averaged over the last `window` query rows."""
     element = _TYPE_NAMES[dtype]
@@ -103,6 +113,8 @@ def importance_graph(
         scores = lazyllm.LazyImportance <{attributes}> (queries, positions, key_cache, key_positions)
     }}"""
     body = _IMPORTANCE_BODY.replace("CAPPING", _CAPPING if kind.softcap else "logits = Identity(uncapped)")
+    with_sinks = _SOFTMAX_WITH_SINKS.format(heads=heads, sinks=", ".join(map(str, sinks)))
+    body = body.replace("SOFTMAX", with_sinks if sinks else _SOFTMAX)
     return _model(graph, body.replace("WINDOWING", _WINDOWING if kind.sliding_window else "visible = Identity(past)"))
 
 

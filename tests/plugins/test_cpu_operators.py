@@ -78,8 +78,9 @@ def attend_in_numpy(queries, keys, values, key_cache, value_cache, positions, ke
         )
         scores = queries[rows].swapaxes(0, 1) @ own_keys.swapaxes(1, 2) * settings[0]
         scores[:, ~visible_slots(positions[rows], key_positions[start:][: cached + count], settings[1])] = -np.inf
-        chances = np.exp(scores - scores.max(-1, keepdims=True))
-        context[rows] = (chances / chances.sum(-1, keepdims=True) @ own_values).swapaxes(0, 1)
+        top = scores.max(-1, keepdims=True)
+        chances, sinks = np.exp(scores - top), np.exp(settings[3:, None, None] - top) if len(settings) > 3 else 0
+        context[rows] = (chances / (chances.sum(-1, keepdims=True) + sinks) @ own_values).swapaxes(0, 1)
     return context
 
 
@@ -95,9 +96,11 @@ def attend_in_numpy(queries, keys, values, key_cache, value_cache, positions, ke
     st.sampled_from([0, 1, 70]),
     st.booleans(),
     st.integers(0, 5),
+    st.booleans(),
 )
-def test_attention(build, lengths, group, window, integers, seed):
+def test_attention(build, lengths, group, window, integers, seed, has_sinks):
     inputs = attention_inputs(build[0], lengths, group, window, integers, seed)
+    inputs["settings"] = np.append(inputs["settings"], np.linspace(-3, 9, 2 * group * has_sinks, dtype=np.float32))
     expected = attend_in_numpy(**inputs)
     (found,) = session(ATTEND, build).run(None, inputs)
     np.testing.assert_allclose(found, expected, atol=4e-3 if integers else 2e-5, rtol=0)

@@ -131,7 +131,8 @@ class Diff:
             (working_rows(manifest.engines.chunk_rows if manifest.engines else len(rows)), shape.hidden_size), dtype
         )
         states[rows] = self._runner.recording.outputs(layer)[1][rows]
-        cache = np.zeros((1, shape.kv_heads, shape.max_context, shape.head_size), dtype)
+        _, kv_heads, head_size = manifest.heads_of(layer)
+        cache = np.zeros((1, kv_heads, shape.max_context, head_size), dtype)
         inputs = {"states": states, "rows": rows, "first_slot": np.array([0]), "key_cache": cache, "value_cache": cache}
         inputs |= dict.fromkeys(("positions", "key_positions"), rows.astype(np.float32))
         switches = {"masked": np.array([False]), "mask_switch": np.zeros(1, np.int64)}  # The second, in old bundles.

@@ -22,6 +22,7 @@ struct Call {
   int64_t heads, kv_heads, capacity;
   float scale, window;  // The window is infinite if there is none.
   bool in_integers;
+  const float* sinks;  // [heads], or null.
 };
 
 // One sequence's queries that share one KV head. They are numbered by row, then by head.
@@ -43,6 +44,11 @@ struct Group {
 
   // In base 2, which is what the softmax raises.
   float score_scale() const { return call.scale * float(M_LOG2E); }
+
+  // The score of a key with no value, which every query of the head sees.
+  float sink(int64_t query) const {
+    return call.sinks ? call.sinks[kv_head * heads() + query % heads()] * float(M_LOG2E) : HIDDEN_SCORE;
+  }
 
   Floats hiding(Floats scores, Floats positions, Floats key_positions) const {
     return (key_positions <= positions) & (key_positions > positions - call.window) ? scores : broadcast(HIDDEN_SCORE);

@@ -61,9 +61,10 @@ inline void attend_to_part(const Group& group, int64_t first_slot, Partial* part
 inline void join_parts(const Group& group, const Partial* partials) {
   const int64_t queries = group.queries(), end = (group.segment.filled() + PART - 1) / PART * queries;
   for (int64_t query = 0; query < queries; ++query) {
-    float top = HIDDEN_SCORE;
+    float top = group.sink(query);
     Floats sums{}, context[HEAD_VECTORS] = {};
     for (int64_t part = query; part < end; part += queries) top = std::max(top, partials[part].top);
+    if (group.call.sinks) sums = power_of_two(broadcast(group.sink(query) - top));
     for (int64_t part = query; part < end; part += queries) {
       const Floats weight = power_of_two(broadcast(partials[part].top - top));
       sums += weight * partials[part].total;

@@ -1,4 +1,4 @@
-// The operators of the domain "lazyllm.cpu". Each checks its shapes, since its kernel trusts them.
+// The operators of OPERATOR_DOMAIN, which the compiler is given. Each checks its shapes, since its kernel trusts them.
 #include "attention.h"
 #include "custom_operator.h"
 #include "experts.h"
@@ -12,7 +12,7 @@ void require(bool holds) {
   if (!holds) throw std::invalid_argument("the inputs of a lazyllm.cpu operator do not fit each other");
 }
 
-// It appends to its inputs, the caches. `settings` is the scale, the window and whether to use integers.
+// It appends to its inputs, the caches. `settings` is the scale, the window, whether to use integers, and any sinks.
 void attend(ort::Context context) {
   const auto input = [&](size_t index) { return context.input<float>(index); };
   const auto queries = input(0), keys = input(1), values = input(2), key_cache = input(3), value_cache = input(4);
@@ -21,7 +21,9 @@ void attend(ort::Context context) {
   const ort::Shape& cache = key_cache.shape;
   require(cache.size() == 4 && value_cache.shape == cache && cache[3] == HEAD_SIZE && keys.size() > 0);
   require(keys.size() == positions.size() * cache[1] * HEAD_SIZE && values.size() == keys.size());
-  require(queries.size() > 0 && queries.size() % keys.size() == 0 && settings.size() == 3);
+  require(queries.size() > 0 && queries.size() % keys.size() == 0);
+  const int64_t heads = queries.size() / keys.size() * cache[1];
+  require(settings.size() == 3 || settings.size() == 3 + heads);
   require(segments.shape.size() == 2 && segments.shape[1] * sizeof(int64_t) == sizeof(attention::Segment));
   for (int64_t index = 0; index < segments.shape[0]; ++index) {
     const attention::Segment& each = segments.data[index];
@@ -31,8 +33,9 @@ void attend(ort::Context context) {
   }
   const attention::Call call{
       queries.data, keys.data, values.data, key_cache.data, value_cache.data, positions.data, key_positions.data,
-      context.output<float>(0, queries.shape), queries.size() / keys.size() * cache[1], cache[1], cache[2],
-      settings.data[0], settings.data[1] ? settings.data[1] : INFINITY, settings.data[2] != 0};
+      context.output<float>(0, queries.shape), heads, cache[1], cache[2],
+      settings.data[0], settings.data[1] ? settings.data[1] : INFINITY, settings.data[2] != 0,
+      settings.size() > 3 ? settings.data + 3 : nullptr};
   attention::run(call, segments.data, segments.shape[0], context);
 }
 
@@ -108,7 +111,7 @@ void* make_domain() {
       ort::Operator({"ExpertMatMulNBits", experts_in_blocks, {FLOAT, INT64, FLOAT, UINT8, FLOAT, UINT8}, {FLOAT}}),
   };
   void* domain;
-  ort::check(ort::call(ort::CreateCustomOpDomain, "lazyllm.cpu", &domain));
+  ort::check(ort::call(ort::CreateCustomOpDomain, OPERATOR_DOMAIN, &domain));
   for (const auto& each : operators) ort::check(ort::call(ort::CustomOpDomain_Add, domain, &each));
   return domain;
 }

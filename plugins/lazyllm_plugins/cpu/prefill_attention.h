@@ -37,7 +37,7 @@ class Tile {
   Ints integer_queries[HEAD_SIZE / 2][VECTORS];
   float largest_query_step = 0;
   // Over the keys so far: the top score, the sum of 2^(score - top), and the values weighed likewise.
-  Floats top[VECTORS], total[VECTORS] = {}, context[HEAD_SIZE][VECTORS] = {};
+  Floats top[VECTORS], total[VECTORS], context[HEAD_SIZE][VECTORS] = {};
 
  public:
   Tile(const Group& group, const IntegerBlock* integer_blocks) : group(group), integer_blocks(integer_blocks) {}
@@ -76,6 +76,7 @@ class Tile {
       const int64_t query = std::min(first_query + lane, group.queries() - 1);
       rows[lane] = group.call.queries + group.place(query);
       positions[vector][lane] = group.call.positions[group.row(query)];
+      top[vector][lane] = group.sink(query);
     }
     Floats columns[HEAD_SIZE / LANES][LANES], squares = broadcast(1e-30f);
     for (int at = 0; at < HEAD_SIZE / LANES; ++at) {
@@ -84,7 +85,7 @@ class Tile {
       for (Floats column : columns[at]) squares += column * column;
     }
     for (int at = 0; at < HEAD_SIZE; ++at) queries[at][vector] = columns[at / LANES][at % LANES];
-    top[vector] = broadcast(HIDDEN_SCORE);
+    total[vector] = broadcast(group.call.sinks ? 1.0f : 0.0f);
     if (!integer_blocks) return;
     const Floats step = WIDEST(sqrt_ps)(squares) / NORM, factor = 1 / step;
     for (int at = 0; at < HEAD_SIZE; at += 2)

@@ -65,7 +65,7 @@ class Backend(ABC):
             self._graphs = {name: self._open(name) for name in names}
             # Working buffers. Nothing in them outlasts a call, but CUDA graphs need addresses that do not change.
             self._states = zeros((working_rows(chunk), shape.hidden_size), manifest.dtype)
-            self._queries = zeros((chunk, shape.heads, shape.head_size), manifest.dtype)
+            self._queries = zeros((chunk, manifest.query_width), manifest.dtype)
             self._positions, self._aux_rows = zeros((chunk,), "float32"), zeros((chunk,), "int64")
             self._every_row = memory.array(np.arange(chunk))
 
@@ -120,7 +120,7 @@ class Backend(ABC):
                 key_positions=memory.array(key_positions),
                 scores=found[-1],
             )
-        return found
+        return self._for_every_head(found)
 
     def top_k(self, scores: Array, slots: Indices, count: int) -> Array:
         """The indices into `slots`, rising, of the `count` best scores averaged over heads. Ties go to the lower."""
@@ -179,6 +179,16 @@ class Backend(ABC):
     @abstractmethod
     def _forward(self, layers: range, batch: ForwardBatch) -> Array:
         """From the first rows of `_states`. Writes `_queries`, and returns the states [rows, hidden]."""
+
+    def _for_every_head(self, scores: list[Array]) -> list[Array]:
+        """A layer with fewer heads than another gets zeros for the rest, which change no ranking."""
+        heads = self.manifest.shape.heads
+        if not scores or len(scores[0]) == heads:
+            return scores
+        padded = [self.memory.zeros((heads, each.shape[1]), "float32") for each in scores]
+        for room, each in zip(padded, scores, strict=True):
+            room[: len(each)] = each
+        return padded
 
     def _queries_of(self, layer: int, count: int) -> Array:
         heads, _, head_size = self.manifest.heads_of(layer)

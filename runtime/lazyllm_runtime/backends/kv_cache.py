@@ -31,7 +31,7 @@ class KVCache(ABC):
     def read(self, layers: range, slots: range, into: Array) -> None:
         """into [layers, 2, kv_heads, slots, head_size]"""
         for layer, pair in zip(layers, into, strict=True):
-            pair[0], pair[1] = (cache[0, :, slots.start : slots.stop] for cache in self.pair(layer))
+            pair[0], pair[1] = (_recut(each, pair.shape[1], pair.shape[3]) for each in self.load(layer, slots))
 
     def load(self, layer: int, slots: range) -> tuple[Array, Array]:
         """Keys and values, each [kv_heads, slots, head_size], to be read only."""
@@ -58,7 +58,9 @@ class KVCache(ABC):
     def write(self, layers: range, first_slot: int, keys_and_values: Array) -> None:
         for layer, pair in zip(layers, keys_and_values, strict=True):
             for cache, part in zip(self.pair(layer), pair, strict=True):
-                self._memory.upload(cache[0, :, first_slot : first_slot + part.shape[1]], part)
+                self._memory.upload(
+                    cache[0, :, first_slot : first_slot + part.shape[1]], _recut(part, *cache.shape[1::2])
+                )
 
 
 class ArrayCache(KVCache):
@@ -66,15 +68,16 @@ class ArrayCache(KVCache):
 
     def __init__(self, memory: Memory, manifest: Manifest) -> None:
         super().__init__(memory)
-        self._shape, self._dtype = manifest.shape, manifest.dtype
+        self._manifest, self._dtype = manifest, manifest.dtype
         self._pairs: dict[int, tuple[Array, Array]] = {}
 
     def pair(self, layer: int) -> tuple[Array, Array]:
         return self._pairs[layer]
 
     def grow(self, layers: range, slots: int) -> None:
-        shape = 1, self._shape.kv_heads, slots, self._shape.head_size
         for layer in layers:
+            _, kv_heads, head_size = self._manifest.heads_of(layer)
+            shape = 1, kv_heads, slots, head_size
             grown = self._memory.zeros(shape, self._dtype), self._memory.zeros(shape, self._dtype)
             for old, new in zip(self._pairs.get(layer, ()), grown, strict=False):
                 new[:, :, : old.shape[2]] = old
@@ -82,3 +85,12 @@ class ArrayCache(KVCache):
 
     def release(self) -> None:
         self._pairs.clear()
+
+
+def _recut(by_head: Array, kv_heads: int, head_size: int) -> Array:
+    """[KV heads, slots, head size], between a layer's own and the model's. A slot's numbers keep their order."""
+    if by_head.shape[::2] == (kv_heads, head_size):
+        return by_head
+    slots, width = by_head.shape[1], kv_heads * head_size
+    flat = by_head.swapaxes(0, 1).reshape(slots, len(by_head) * by_head.shape[2])[:, :width]
+    return np.pad(flat, ((0, 0), (0, width - flat.shape[1]))).reshape(slots, kv_heads, head_size).swapaxes(0, 1)

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 FORMAT_NAME = "lazyllm-trt bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
 HEAD_ROWS = 64
 ENCODER = "encoder"
@@ -75,6 +75,9 @@ class Attention:
     """Empty, or a logit for each head, which joins the softmax and has no value."""
     heads: tuple[int, ...] = field(default_factory=tuple)
     """Empty if they are the model's, or else the fields of `Heads`."""
+
+    def heads_in(self, shape: ModelShape) -> Heads:
+        return Heads(*self.heads or (shape.heads, shape.kv_heads, shape.head_size))
 
 
 @dataclass(frozen=True)
@@ -216,7 +219,7 @@ class Manifest:
         return max(each.heads * each.head_size for each in map(self.heads_of, range(self.shape.layers)))
 
     def heads_of(self, layer: int) -> Heads:
-        return Heads(*self.attention[layer].heads or (self.shape.heads, self.shape.kv_heads, self.shape.head_size))
+        return self.attention[layer].heads_in(self.shape)
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_NAME, **asdict(self)}, indent=1) + "\n"
@@ -256,6 +259,11 @@ def importance_names(attention: Sequence[Attention]) -> dict[Attention, str]:
 def engine_names(layers: int, has_vision: bool) -> list[str]:
     halves = [name for index in range(layers) for name in half_names(index)]
     return ["embedding", "head", "top_k", "merge", *halves, *[ENCODER] * has_vision]
+
+
+def format_version_for(attention: Sequence[Attention], experts: Experts | None) -> int:
+    """The earliest that holds them. A release that reads only version 2 would pass over sinks in silence."""
+    return 3 if experts or any(each.sinks or each.heads for each in attention) else 2
 
 
 def is_generation_default(name: str, value: Any) -> bool:
@@ -338,7 +346,7 @@ def _check_values(manifest: Manifest) -> None:
 def _is_possible(attention: Attention, shape: ModelShape) -> bool:
     if len(attention.heads) not in (0, len(Heads._fields)) or not all(0 < size <= 2**24 for size in attention.heads):
         return False
-    own = Heads(*attention.heads) if attention.heads else shape
+    own = attention.heads_in(shape)
     return (
         0 < attention.scale < math.inf
         and 0 <= attention.softcap < math.inf

@@ -58,13 +58,16 @@ class DecodeWithStreams(Decode):
         backend.gather(main.states, backend.working_states(first))
         backend.finish_layer(layers.start - 1, main.metadata.positions)
         hidden = backend.memory.zeros((len(batch), shape.hidden_size), "float32")
-        queries = backend.memory.zeros((len(batch), shape.heads, shape.head_size), backend.manifest.dtype)
+        heads, _, head_size = backend.manifest.heads_of(layers[-1])
+        queries = backend.memory.zeros((len(batch), heads, head_size), backend.manifest.dtype)
         hidden[:first] = backend.working_states(first)
         hidden[first:] = streams.adapted(0, streams.started(hidden[first - tokens : first], self._count))
         for place, layer in enumerate(layers, 1):
             for part, rows in calls:
                 backend.working_states(len(part))[:] = hidden[rows]
-                hidden[rows], queries[rows] = backend.run_layer(layer, part, finish=True)
+                hidden[rows], own_queries = backend.run_layer(layer, part, finish=True)
+                if layer == layers[-1]:
+                    queries[rows] = own_queries
             hidden[first:] = streams.adapted(place, hidden[first:])
         predicting = hidden[first - tokens :]
         backend.working_states(len(predicting))[:] = predicting

@@ -70,5 +70,7 @@ class RegisterModel(FrozenModel):
         return self._skeleton.logits(hidden[predicts == 1].to(self._dtype)).view(int(predicts.sum()), -1)
 
 
-def _attend(bias: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
-    return masked_attention(query, key, value, bias, scale, softcap).transpose(1, 2)
+def _attend(
+    bias: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float, *sinks: Tensor
+) -> Tensor:
+    return masked_attention(query, key, value, bias, scale, softcap, *sinks).transpose(1, 2)

@@ -36,10 +36,12 @@ class StreamModel(FrozenModel):
         allowed = torch.cat([main <= owners[:, None], owners == owners[:, None]], 1)
         key_positions = torch.cat([main, positions])
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float, *sinks: Tensor
+        ) -> Tensor:
             keys, values = (torch.cat(pair, 2) for pair in zip(caches[layer], (key, value), strict=True))
             bias = self._bias(allowed & visible_slots(positions, key_positions, self._windows[layer]))
-            return masked_attention(query, keys, values, bias, scale, softcap).transpose(1, 2)
+            return masked_attention(query, keys, values, bias, scale, softcap, *sinks).transpose(1, 2)
 
         calls = self._skeleton.layer_calls(torch.zeros_like(owners), positions)
         rows = streams.adapted(0, streams.started(states[tokens.start : tokens.stop].float(), count))
@@ -55,13 +57,15 @@ class StreamModel(FrozenModel):
         positions, caches = torch.arange(len(token_ids), dtype=torch.float32, device=self._device), {}
         calls = self._skeleton.layer_calls(torch.tensor(token_ids, device=self._device), positions)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float, *sinks: Tensor
+        ) -> Tensor:
             if layer in self.top:
                 caches[layer] = key, value
-            if not self._windows[layer] and not softcap:
+            if not self._windows[layer] and not softcap and not sinks:
                 return causal_attention(query, key, value, scale).transpose(1, 2)
             bias = self._bias(visible_slots(positions, positions, self._windows[layer]))
-            return masked_attention(query, key, value, bias, scale, softcap).transpose(1, 2)
+            return masked_attention(query, key, value, bias, scale, softcap, *sinks).transpose(1, 2)
 
         hidden = calls[0][0][0][0] if states is None else states
         for layer in layers:

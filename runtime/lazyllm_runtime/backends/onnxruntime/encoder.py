@@ -27,7 +27,7 @@ def open_encoder(bundle: Bundle, threads: int | None) -> Graph:
     del graph.node[:], graph.value_info[:]
     graph.node.extend(nodes)
     model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
-    session = open_model(bundle, model, ENCODER, threads, CPU_PROVIDER, None, operators)
+    session = open_model(bundle, model, ENCODER, threads, CPU_PROVIDER, None, [operators])
     return partial(BoundSession(session, ENCODER), **feeds)
 
 

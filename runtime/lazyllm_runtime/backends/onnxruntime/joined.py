@@ -12,9 +12,16 @@ from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States
 from lazyllm_runtime.backends.kv_cache import KVCache
 from lazyllm_runtime.backends.memory import Array, Memory
 from lazyllm_runtime.backends.onnxruntime.encoder import open_encoder
-from lazyllm_runtime.backends.onnxruntime.joined_graph import CACHES, gate_name, input_name, join, output_name
+from lazyllm_runtime.backends.onnxruntime.joined_graph import (
+    CACHES,
+    gate_name,
+    input_name,
+    join,
+    output_name,
+    queries_key,
+)
 from lazyllm_runtime.backends.onnxruntime.lanes import LaneCache, Lanes
-from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention
+from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention, domains
 from lazyllm_runtime.backends.onnxruntime.padded_attention import PaddedAttention
 from lazyllm_runtime.backends.onnxruntime.sessions import (
     CPU_PROVIDER,
@@ -46,12 +53,12 @@ class JoinedBackend(Backend):
         layers = range(manifest.shape.layers)
         row_cost = _EXPERTS_ROW_COST if manifest.experts else _ROW_COSTS.get(manifest.runs_as, _FLOAT_ROW_COST)
         tuning = Tuning(row_cost=row_cost)
-        operators = operator_library(manifest.shape.head_size)
-        native = operators and NativeAttention.supports(manifest)
+        operators = [operator_library(*each) for each in domains(manifest).items()]
+        native = all(operators) and NativeAttention.supports(manifest)
         self._attention = NativeAttention(manifest) if native else PaddedAttention(manifest, tuning.mask_size)
         try:
             graphs = [read_graph(bundle, layer_name(index)) for index in layers]
-            model = join(graphs, read_graph(bundle, "head"), manifest, self._attention, operators is not None)
+            model = join(graphs, read_graph(bundle, "head"), manifest, self._attention, all(operators))
         except (LookupError, ValueError) as error:
             raise bundle.damaged(f"its graphs are not those of a model ({error!r})") from error
         self.session = open_model(bundle, model, "the layers", threads, CPU_PROVIDER, trace_prefix, operators)
@@ -64,7 +71,12 @@ class JoinedBackend(Backend):
         for gate in range(len(self._runs)):
             self._bound.bind([gate_name(gate)], self._runs[gate : gate + 1])
         self._hidden_names = [output_name(gate, "hidden") for gate in range(self._head_gate)]
-        self._query_names = ["queries", *(output_name(2 * layer, "queries") for layer in layers)]
+        keys = [queries_key(manifest, layer) for layer in layers]
+        self._query_names = {
+            keys.index(key): [key, *(output_name(2 * layer, key) for layer in layers if keys[layer] == key)]
+            for key in keys
+        }
+        """By the first of the layers that share them."""
         self._logit_names = ["logits", output_name(self._head_gate, "logits")]
         self._cache_names = [
             [[input_name(layer, name), output_name(2 * layer, name)] for name in CACHES] for layer in layers
@@ -87,14 +99,14 @@ class JoinedBackend(Backend):
         logits = np.empty(len(batch) * self.manifest.shape.vocab_size, np.float32)
         self._bound.bind(self._logit_names, logits)
         self._run_gates(2 * layers.start - 1, self._head_gate, layers, batch)
-        return self._queries[: len(batch)], logits.reshape(len(batch), -1)
+        return self._queries_of(layers[-1], len(batch)), logits.reshape(len(batch), -1)
 
     def finish_layer(self, layer: int, positions: NDArray[np.float32]) -> None:
         self._run(2 * layer + 1, 2 * layer + 1, positions)
 
     def run_layer(self, layer: int, batch: ForwardBatch, finish: bool) -> tuple[Array, Array]:
         hidden = self._run_gates(2 * layer, 2 * layer + finish, range(layer, layer + 1), batch)
-        return hidden, self._queries[: len(batch)]
+        return hidden, self._queries_of(layer, len(batch))
 
     def head(self, count: int, finished: bool) -> NDArray[np.float32]:
         logits = np.empty(count * self.manifest.shape.vocab_size, np.float32)
@@ -142,7 +154,8 @@ class JoinedBackend(Backend):
         self._runs[max(0, first_gate) : last_gate + 1] = True
         if (count := len(positions)) != self._bound_rows:
             self._bound.bind(self._hidden_names, self._states[None, :count])
-            self._bound.bind(self._query_names, self._queries[:count])
+            for layer, names in self._query_names.items():
+                self._bound.bind(names, self._queries_of(layer, count))
             self._bound.bind(["rows"], self._every_row[:count])
             self._bound_rows = count
         self._bound(states=self._states, positions=positions, **feeds)

@@ -15,9 +15,8 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from lazyllm_plugins.cpu_operators import DOMAIN
 from lazyllm_runtime.backends.onnxruntime.integer_matmuls import use_integer_matmuls
-from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention
+from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention, domains
 from lazyllm_runtime.backends.onnxruntime.native_experts import EXPERT_NODES, use_native_experts
 from lazyllm_runtime.backends.onnxruntime.nodes import add_prefix, names_read, names_written, needed_for, substitute
 from lazyllm_runtime.backends.onnxruntime.packed_matmuls import pack_matmuls
@@ -40,8 +39,14 @@ def input_name(layer: int, name: str) -> str:
     return f"{layer}/{name}"
 
 
+def queries_key(manifest: Manifest, layer: int) -> str:
+    """The input for a layer's queries, and the name of their outputs. Layers with the same heads share it."""
+    heads, _, head_size = manifest.heads_of(layer)
+    return f"queries/{heads}x{head_size}"
+
+
 def output_name(gate: int, name: str) -> str:
-    """Each half writes `hidden [1, count, hidden_size]`, and the first also the layer's caches and `queries`.
+    """Each half writes `hidden [1, count, hidden_size]`, and the first also the layer's caches and queries.
 
     Bind the caches to their inputs, and the others to the same memory in every gate: then skipping one copies nothing.
     """
@@ -56,19 +61,19 @@ def join(
     native: bool,
 ) -> ModelProto:
     """The graphs are taken apart. `native` is whether the session will have our operators."""
-    types = {value.name: value.type for value in (*layers[0].graph.input, *layers[0].graph.output)}
+    types = _types(layers[0].graph)
     state = types["states"].tensor_type
     types["hidden"] = helper.make_tensor_type_proto(state.elem_type, [1, "count", state.shape.dim[1].dim_value])
     types["logits"] = head.graph.output[0].type
-    for name in CACHES:
-        types[name].tensor_type.shape.dim[0].dim_param = "lanes"
+    queries = {queries_key(manifest, index): _types(layer.graph)["queries"] for index, layer in enumerate(layers)}
+    types |= queries
     inputs = [helper.make_value_info(name, types[name]) for name in _ROW_INPUTS]
     inputs += attention.inputs()
     common = [value.name for value in inputs]
-    inputs += (helper.make_value_info(name, types[name]) for name in ("queries", "logits"))
+    inputs += (helper.make_value_info(name, types[name]) for name in (*queries, "logits"))
     outputs: list[ValueInfoProto] = []
     nodes, shared = _gather_as_batch("hidden"), _Shared()
-    latest = {name: name for name in ("hidden", "queries", "logits")}
+    latest = {name: name for name in ("hidden", *queries, "logits")}
     weights: dict[str, TensorProto] = {}
 
     def add_gate(gate: int, part: _Part, computed: Mapping[str, str]) -> None:
@@ -82,18 +87,22 @@ def join(
 
     for index, layer in enumerate(layers):
         prefix = input_name(index, "")
+        for name in CACHES:
+            types[name] = _types(layer.graph)[name]
+            types[name].tensor_type.shape.dim[0].dim_param = "lanes"
         pack_matmuls(layer.graph)
         use_integer_matmuls(layer.graph, native)
         if native and manifest.dtype == "float32":
             use_native_experts(layer.graph)
-        attention.replace_stored(layer.graph, manifest.attention[index])
+        attention.replace_stored(layer.graph, index)
         add_prefix(layer.graph, prefix, common)
         weights |= {tensor.name: tensor for tensor in layer.graph.initializer}
         attending, rest = _split(layer.graph, prefix, types["hidden"])
         latest |= {name: prefix + name for name in CACHES}
         inputs += (helper.make_value_info(prefix + name, types[name]) for name in CACHES)
         caches = {name: f"{prefix}{name}_out" for name in CACHES}
-        add_gate(2 * index, attending, {"hidden": attending.result, "queries": prefix + "queries", **caches})
+        own_queries = {queries_key(manifest, index): prefix + "queries"}
+        add_gate(2 * index, attending, {"hidden": attending.result, **own_queries, **caches})
         if rest.nodes:
             add_gate(2 * index + 1, rest, {"hidden": rest.result})
 
@@ -110,11 +119,15 @@ def join(
     # Large weights stay outside the branches: ONNX Runtime never frees a branch's own after it has repacked them.
     joined = _graph([*shared.nodes, *nodes], inputs, outputs, weights | shared.constants)
     opsets = {opset.domain: opset for source in (head, *layers) for opset in source.opset_import}
-    opsets[DOMAIN] = helper.make_opsetid(DOMAIN, 1)
+    opsets |= {domain: helper.make_opsetid(domain, 1) for domain in domains(manifest).values()}
     functions = {function.name: function for layer in layers for function in layer.functions}
     return helper.make_model(
         joined, ir_version=head.ir_version, opset_imports=list(opsets.values()), functions=list(functions.values())
     )
+
+
+def _types(graph: GraphProto) -> dict[str, TypeProto]:
+    return {value.name: value.type for value in (*graph.input, *graph.output)}
 
 
 def _gate(

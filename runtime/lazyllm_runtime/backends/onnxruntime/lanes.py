@@ -25,8 +25,9 @@ _MAP_NORESERVE = 0x4000  # Python has a name for it from 3.13.
 
 
 class _LayerLanes:
-    def __init__(self, manifest: Manifest, lanes: int, capacity: int) -> None:
-        shape = lanes, manifest.shape.kv_heads, capacity, manifest.shape.head_size
+    def __init__(self, manifest: Manifest, layer: int, lanes: int, capacity: int) -> None:
+        _, kv_heads, head_size = manifest.heads_of(layer)
+        shape = lanes, kv_heads, capacity, head_size
         size = 2 * math.prod(shape) * DTYPES[manifest.dtype].itemsize
         self.lanes, self.capacity, self._pages = lanes, capacity, _map_pages(size)
         self.arrays = np.frombuffer(self._pages, DTYPES[manifest.dtype]).reshape(2, *shape)
@@ -49,7 +50,9 @@ class _LayerLanes:
 class Lanes:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._layers = [_LayerLanes(manifest, 1, self._capacity(0)) for _ in range(manifest.shape.layers)]
+        self._layers = [
+            _LayerLanes(manifest, layer, 1, self._capacity(layer, 0)) for layer in range(manifest.shape.layers)
+        ]
         self._slots: dict[int, list[int]] = {}
         """For each lane in use, how many each layer has reserved."""
 
@@ -66,7 +69,7 @@ class Lanes:
         old = self._layers[layer]
         if lane >= old.lanes or slots + MOST_PADDED_ROWS > old.capacity:
             lanes, fits = max(old.lanes, 1 << lane.bit_length()), slots + MOST_PADDED_ROWS <= old.capacity
-            new = _LayerLanes(self._manifest, lanes, old.capacity if fits else self._capacity(slots))
+            new = _LayerLanes(self._manifest, layer, lanes, old.capacity if fits else self._capacity(layer, slots))
             for each, reserved in self._slots.items():
                 if kept := reserved[layer]:
                     new.arrays[:, each, :, :kept] = old.arrays[:, each, :, :kept]
@@ -79,11 +82,10 @@ class Lanes:
             if reserved:
                 layer.give_back(lane)
 
-    def _capacity(self, slots: int) -> int:
+    def _capacity(self, layer: int, slots: int) -> int:
         """With room to grow, and in whole pages for each head."""
-        shape = self._manifest.shape
-        slot_bytes = shape.head_size * DTYPES[self._manifest.dtype].itemsize
-        wanted = min(slots * 3 // 2 + _SPARE_SLOTS, shape.max_context) + MOST_PADDED_ROWS
+        slot_bytes = self._manifest.heads_of(layer).head_size * DTYPES[self._manifest.dtype].itemsize
+        wanted = min(slots * 3 // 2 + _SPARE_SLOTS, self._manifest.shape.max_context) + MOST_PADDED_ROWS
         return round_up(wanted, mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, slot_bytes))
 
 

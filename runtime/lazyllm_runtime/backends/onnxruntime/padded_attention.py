@@ -14,7 +14,7 @@ from lazyllm_runtime.backends.batch import ForwardBatch, Segment
 from lazyllm_runtime.backends.onnxruntime.lanes import MOST_PADDED_ROWS
 from lazyllm_runtime.backends.onnxruntime.nodes import branches, substitute
 from lazyllm_runtime.backends.slot_index import visible_slots
-from lazyllm_runtime.bundle.manifest import DTYPES, Attention, Manifest
+from lazyllm_runtime.bundle.manifest import DTYPES, Manifest
 
 # The bias input cannot be left empty at run time, so there are two kernels. The plain one takes a single lane.
 _ATTENTION = """
@@ -22,7 +22,7 @@ context, key_cache_out, value_cache_out = If(plain_{window}) <
     then_branch = causal () => (causal_context, causal_keys, causal_values) {{
         causal_context, causal_keys, causal_values = com.microsoft.GroupQueryAttention
             <{settings}, local_window_size = {local_window}>
-            (QUERY, KEY, VALUE, key_cache, value_cache, last_slots, most_slots)
+            (QUERY, KEY, VALUE, key_cache, value_cache, last_slots, most_slots, "", "", "", "", SINKS)
     }},
     else_branch = padded () => (flat_context, padded_keys, padded_values) {{
         padded_query = GatherND(QUERY, padded_rows)
@@ -30,7 +30,7 @@ context, key_cache_out, value_cache_out = If(plain_{window}) <
         padded_value = GatherND(VALUE, padded_rows)
         padded_context, padded_keys, padded_values = com.microsoft.GroupQueryAttention <{settings}> (
             padded_query, padded_key, padded_value, key_cache, value_cache, last_slots, most_slots,
-            "", "", "", bias_{window}, "", "", "", "", "", row_counts
+            "", "", "", bias_{window}, SINKS, "", "", "", "", row_counts
         )
         flat_context = GatherND(padded_context, flat_rows)
     }}
@@ -39,19 +39,20 @@ context, key_cache_out, value_cache_out = If(plain_{window}) <
 
 class PaddedAttention:
     def __init__(self, manifest: Manifest, mask_size: int) -> None:
-        self._shape, self._dtype, self._mask_size = manifest.shape, DTYPES[manifest.dtype], mask_size
+        self._manifest, self._dtype, self._mask_size = manifest, DTYPES[manifest.dtype], mask_size
         self._windows = frozenset(kind.sliding_window for kind in manifest.attention)
 
-    def replace_stored(self, layer: GraphProto, kind: Attention) -> None:
+    def replace_stored(self, layer: GraphProto, index: int) -> None:
+        kind, (heads, kv_heads, _) = self._manifest.attention[index], self._manifest.heads_of(index)
         (stored,) = (node for node in layer.node if "key_cache_out" in node.output)
-        query, key, value, *_ = branches(stored)[0].node[-1].input
+        query, key, value, *_, last = branches(stored)[0].node[-1].input
         settings = (
-            f"num_heads = {self._shape.heads}, kv_num_heads = {self._shape.kv_heads}, "
+            f"num_heads = {heads}, kv_num_heads = {kv_heads}, "
             f"scale: float = {kind.scale}, softcap: float = {kind.softcap}"
         )
         window = kind.sliding_window
         node = parser.parse_node(_ATTENTION.format(settings=settings, window=window, local_window=window or -1))
-        substitute([node], {"QUERY": query, "KEY": key, "VALUE": value})
+        substitute([node], {"QUERY": query, "KEY": key, "VALUE": value, "SINKS": last if kind.sinks else ""})
         node.output[:] = stored.output
         stored.CopyFrom(node)
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -112,11 +112,11 @@ def open_model(
     threads: int | None,
     provider: Any,
     trace_prefix: Path | None = None,
-    operators: Path | None = None,
+    operators: Iterable[Path | None] = (),
 ) -> ort.InferenceSession:
     options = session_options(threads)
-    if operators:
-        options.register_custom_ops_library(str(operators))
+    for library in filter(None, operators):
+        options.register_custom_ops_library(str(library))
     if trace_prefix:
         options.enable_profiling, options.profile_file_prefix = True, str(trace_prefix)
     with bundle.readable_weights({entry.value for entry in _locations(model)}) as folder:

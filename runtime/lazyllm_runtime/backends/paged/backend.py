@@ -76,7 +76,7 @@ class PagedBackend(Backend):
     def importance(self, layer: int, windows: Sequence[QueryWindow]) -> list[Array]:
         spans = [_span(each.segment, range(layer, layer + 1))._replace(positions=each.positions) for each in windows]
         queries = self.memory.module.concatenate([each.queries[-each.window :] for each in windows])
-        return self.decode_attention.scores(self.slot_pool, self._settings[layer], spans, queries)
+        return self._for_every_head(self.decode_attention.scores(self.slot_pool, self._settings[layer], spans, queries))
 
     @abstractmethod
     def _compute(self, call: Call, attend: AttendInLayer) -> None:

@@ -12,12 +12,15 @@ from lazyllm_runtime.errors import LazyLLMError
 
 IMPLEMENTATION = "lazyllm"
 
-Attend = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
-"""(query, key, value [1, heads, rows, head_size], scale, soft cap or 0) -> context [1, rows, heads, head_size]"""
+Attend = Callable[..., Tensor]
+"""(query, key, value [1, heads, rows, head_size], scale, soft cap or 0) -> context [1, rows, heads, head_size]
 
-_HEAD_SIZES = (16, 32, 64, 80, 96, 128, 256)
+A layer with attention sinks gives those too, [heads].
+"""
+
+_HEAD_SIZES = (16, 32, 64, 80, 96, 128, 256, 512)
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
-_FEATURES = {"s_aux": "attention sinks", "attention_mask": "a mask or bias of the model's own making"}
+_FEATURES = {"attention_mask": "a mask or bias of the model's own making"}
 _attend: ContextVar[Attend] = ContextVar("attend")
 
 
@@ -33,6 +36,7 @@ def attending_with(attend: Attend) -> Iterator[None]:
 def _delegate(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
+    sinks = [each for each in [options.pop("s_aux", None)] if each is not None]
     for name, option in {"attention_mask": attention_mask, **options}.items():
         if isinstance(option, Tensor) and name not in _HARMLESS_TENSORS:
             raise LazyLLMError(f"attention with {_FEATURES.get(name, name)} is not supported")
@@ -46,8 +50,8 @@ def _delegate(
         part if part.shape[-1] == padded else nn.functional.pad(part, (0, padded - part.shape[-1]))
         for part in (query, key, value)
     )
-    context = _attend.get()(query, key, value, scale, float(options.get("softcap") or 0))
-    return context if value_size == padded else context[..., :value_size], None
+    context = _attend.get()(query, key, value, scale, float(options.get("softcap") or 0), *sinks)
+    return (context if value_size == padded else context[..., :value_size]).contiguous(), None  # Some models view it.
 
 
 AttentionInterface.register(IMPLEMENTATION, _delegate)
