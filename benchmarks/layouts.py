@@ -4,7 +4,7 @@ import argparse
 import json
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from html import escape
 from pathlib import Path
 from time import perf_counter
@@ -17,14 +17,19 @@ from lazyllm_runtime.planning.pools import read_pools
 from lazyllm_runtime.planning.scorers.words import WordScorer
 from lazyllm_tools.evaluation.records import read_data
 
+as_json = partial(json.dumps, ensure_ascii=False)
 LAYOUTS = {
     "paragraphs": "\n\n".join,
     "markdown": lambda own: "\n\n".join(f"### Source {n}\n{each}" for n, each in enumerate(own)),
-    "json": lambda own: json.dumps([{"id": n, "text": each} for n, each in enumerate(own)], indent=1),
-    "json lines": lambda own: "\n".join(json.dumps({"id": n, "text": each}) for n, each in enumerate(own)),
+    "json": lambda own: as_json([{"id": n, "text": each} for n, each in enumerate(own)], indent=1),
+    "json lines": lambda own: "\n".join(as_json({"id": n, "text": each}) for n, each in enumerate(own)),
     "xml": lambda own: "\n".join(f'<doc id="{n}">{escape(each, False)}</doc>' for n, each in enumerate(own)),
     "table": lambda own: "| id | text |\n| - | - |\n" + "\n".join(f"| {n} | {each} |" for n, each in enumerate(own)),
 }
+
+
+def spellings(passage: str) -> tuple[str, ...]:
+    return passage, as_json(passage)[1:-1], escape(passage, False)
 
 
 def evidence_by_layout(llm: LLM, records: list) -> None:
@@ -39,8 +44,7 @@ def evidence_by_layout(llm: LLM, records: list) -> None:
         needed = [each for each in passages if any(piece in each for piece in wanted)]
         for name, write in LAYOUTS.items() if needed else ():
             seen = llm.preview([{"role": "user", "content": f"{write(passages)}\n\n{record.query}"}])
-            spellings = ((each, json.dumps(each), escape(each, False)) for each in needed)
-            stays = all(any(each in seen.text for each in own) for own in spellings)
+            stays = all(any(each in seen.text for each in spellings(own)) for own in needed)
             found[name].append((stays, seen.computed_share))
     for name, rows in found.items():
         kept, work = np.mean(rows, 0)
