@@ -6,7 +6,6 @@ evidence, on prompts that the weights were not fitted to.
 
 import argparse
 import json
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -25,24 +24,24 @@ from lazyllm_runtime.planning.scorers.base import PassageScorer, Scoring, chance
 from lazyllm_runtime.planning.scorers.meaning import (
     ALWAYS_READ,
     MeaningScorer,
+    best_signs,
     read_signs,
     self_contained,
-    unread_signs,
 )
 from lazyllm_runtime.planning.scorers.word_signs import Passages, Signs
 from lazyllm_runtime.planning.scorers.words import WordScorer
 from lazyllm_tools.evaluation.records import Record, read_data
 
-EASY_RECALL, HARD_RECALL = 0.99, 0.96
-"""A point above what is wanted on unseen prompts."""
-HARD_RECALL_BY_WORDS = 0.94
+BY_MEANING = 0.99, 0.97
+"""The share of easy and of hard prompts that must keep their evidence: a little above what is wanted on unseen ones."""
+BY_WORDS = 0.98, 0.94
 """Words alone cannot match a vague question, so holding them to more would only slow every other one."""
 THRESHOLDS = [each / 1000 for each in range(1, 100)]
 FOLDS = 5
 EVIDENCE_WEIGHT = 10
 """Against a passage that is not needed. The constant is corrected for it afterwards."""
-HARD_SET_WEIGHT = 150
-"""Shared among the prompts of each hard set, so that a small set counts as much as a large one."""
+HARD_WEIGHT = 4
+"""Of a hard prompt's evidence against an easy one's, since hard prompts are few and their misses set the threshold."""
 
 
 @dataclass(frozen=True)
@@ -86,14 +85,11 @@ def examples(records: Sequence[Record], is_hard: bool, reranker: RememberingRera
 
 def regression(rows: Sequence[tuple[Example, Signs, Any]]) -> dict[str, float]:
     """Each row has an example, its signs, and which of its passages count. By Newton's method, with a ridge."""
-    names, sizes = list(rows[0][1]), Counter(example.dataset for example, _, _ in rows)
-    inputs, labels, weights = [], [], []
+    names, inputs, labels, weights = list(rows[0][1]), [], [], []
     for example, signs, counted in rows:
         wanted = example.is_evidence
         inputs.append(np.column_stack([np.broadcast_to(signs[name], len(wanted)) for name in names])[counted])
-        weight = EVIDENCE_WEIGHT * (
-            HARD_SET_WEIGHT * (1 - 1 / FOLDS) / sizes[example.dataset] if example.is_hard else 1
-        )
+        weight = EVIDENCE_WEIGHT * (HARD_WEIGHT if example.is_hard else 1)
         labels.append(wanted[counted])
         weights.append(np.where(wanted, weight, 1)[counted])
     x, y, weight, found = np.vstack(inputs), np.concatenate(labels), np.concatenate(weights), np.zeros(len(names))
@@ -113,9 +109,13 @@ def fit_meaning(own: Sequence[Example]) -> dict[str, Any]:
     by_words, read, unread = fit_words(own)["weights"], [], []
     for each in own:
         signs = each.passages.signs(each.question)
-        order = np.argsort(-chances(by_words, signs), kind="stable")
-        read.append((each, read_signs(signs, each.scores), slice(None)))
-        unread.append((each, unread_signs(signs, each.scores[order[:ALWAYS_READ]].max()), order[ALWAYS_READ:]))
+        is_read = np.argsort(np.argsort(-chances(by_words, signs), kind="stable")) < ALWAYS_READ
+        at_first, at_last = (
+            signs | best_signs(each.question, each.passages, scores)
+            for scores in (np.where(is_read, each.scores, np.nan), each.scores)
+        )
+        read.append((each, read_signs(at_last, each.scores), slice(None)))
+        unread.append((each, at_first, ~is_read))
     return {"read": regression(read), "unread": regression(unread)}
 
 
@@ -123,7 +123,7 @@ def fitted(
     every: Sequence[Example],
     fit: Callable[[Sequence[Example]], dict],
     scorer: Callable[[dict], PassageScorer],
-    hard_recall: float,
+    recalls: tuple[float, float],
 ) -> dict[str, Any]:
     folds, choices = np.random.default_rng(0).permutation(len(every)) % FOLDS, {}
     for fold in range(FOLDS):
@@ -141,7 +141,7 @@ def fitted(
 
     def is_safe(threshold: float) -> bool:
         stays = outcomes(threshold)[0]
-        return stays[~is_hard].mean() >= EASY_RECALL and stays[is_hard].mean() >= hard_recall
+        return stays[~is_hard].mean() >= recalls[0] and stays[is_hard].mean() >= recalls[1]
 
     threshold = max(filter(is_safe, THRESHOLDS))
     for dataset in dict.fromkeys(datasets):
@@ -167,9 +167,9 @@ def main() -> None:
         for example in examples(read_data(bundle, paths, None, None, need_answers=False).records, is_hard, reranker)
     ]
     print("By words")
-    words = fitted(every, fit_words, WordScorer, HARD_RECALL_BY_WORDS)
+    words = fitted(every, fit_words, WordScorer, BY_WORDS)
     print("By meaning")
-    meaning = fitted(every, fit_meaning, lambda fit: MeaningScorer(reranker, fit=fit), HARD_RECALL)
+    meaning = fitted(every, fit_meaning, lambda fit: MeaningScorer(reranker, fit=fit), BY_MEANING)
     options.out.write_text(json.dumps({"words": words, "meaning": meaning}, indent=2) + "\n")
 
 

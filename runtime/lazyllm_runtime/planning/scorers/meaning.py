@@ -1,7 +1,7 @@
 """Score passages by meaning, with the bundle's reranker.
 
-Reading a passage costs a small model's reranker a fifth of what computing it would. So it reads them in the order that
-their words suggest, and stops when the best that it has found leaves the others no real chance.
+Reading a passage costs about a tenth of what a small model takes to compute it. So the reranker reads the likeliest
+first, and stops when the best that it has found leaves the others no real chance.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +20,7 @@ from lazyllm_runtime.rag.bm25 import content_terms
 ALWAYS_READ = 2
 _WORTH_READING = 0.012
 """The chance from which an unread passage is read."""
+_BEFORE_READING: Signs = {"best score": 0, "coverage of the best": 0, "named by the best": 0}
 _WEAK_SCORE = -3.5
 _SURE_COVERAGE = 0.5
 _MOST_UNKNOWN = 0.2
@@ -49,16 +50,16 @@ class MeaningScorer:
         signs, asked, count = passages.signs(question), self_contained(question), len(passages.texts)
         if self._is_unknown(asked):
             return Judgement(np.ones(count), "the reranker does not know the question's script")
-        # The best score so far moves every unread passage's odds alike, so their order holds.
-        order = np.argsort(-chances(self._fit["unread"], unread_signs(signs, 0)), kind="stable")
-        scores, best, unread = np.full(count, np.nan), -np.inf, np.ones(count)
-        for place, index in enumerate(order[: scoring.most_read].tolist()):
+        scores, best = np.full(count, np.nan), -np.inf
+        unread = chances(self._fit["unread"], signs | _BEFORE_READING)
+        for place in range(count)[: scoring.most_read]:
+            index = int(np.where(np.isnan(scores), unread, -1).argmax())
             if place >= ALWAYS_READ and unread[index] < _WORTH_READING:
                 break
             scores[index] = self._score(asked, passages.texts[index], scoring)
             if scores[index] > best:
-                best = scores[index]
-                unread = chances(self._fit["unread"], unread_signs(signs, best))
+                best, signs = scores[index], signs | best_signs(question, passages, scores)
+                unread = chances(self._fit["unread"], signs)
         found = np.where(np.isnan(scores), unread, chances(self._fit["read"], read_signs(signs, scores)))
         found[[self._is_unknown(text) for text in passages.texts]] = 1
         is_weak = best < _WEAK_SCORE and signs["best coverage"] < _SURE_COVERAGE and not scoring.is_vouched_for
@@ -82,12 +83,18 @@ def self_contained(question: Question) -> str:
     return f"{question.earlier} {question.text}" if leans and question.earlier else question.text
 
 
-def unread_signs(signs: Signs, best: float) -> Signs:
-    return signs | {"best score": min(max(best, -6), 8) / 4}
+def best_signs(question: Question, passages: Passages, scores: Floats) -> Signs:
+    """What the best passage so far says of the others. An unread one's score is NaN."""
+    best = int(np.nanargmax(scores))
+    return passages.signs_of_the_best(question, best) | {"best score": min(max(scores[best], -6), 8) / 4}
 
 
 def read_signs(signs: Signs, scores: Floats) -> Signs:
-    best = float(np.nanmax(scores))
-    gap = np.minimum(best - scores, 8) / 4
-    own = {"score": scores.clip(-8, 8) / 4, "behind the best": gap}
-    return unread_signs(signs, best) | own | {"follow-up, behind the best": gap * signs["is a follow-up"]}
+    gap = np.minimum(np.nanmax(scores) - scores, 8) / 4
+    lead = np.sort(gap[~np.isnan(gap)])[:2][-1]
+    return signs | {
+        "score": scores.clip(-8, 8) / 4,
+        "behind the best": gap,
+        "follow-up, behind the best": gap * signs["is a follow-up"],
+        "lead of the best": lead * (gap > 0),
+    }

@@ -18,8 +18,10 @@ Signs = dict[str, Floats | float]
 _SUBJECT_TERMS = 5
 """A passage's title, or the start of its first sentence."""
 _LINKING_PASSAGES = 2
-_PLAIN_TERMS = 6
+_PLAIN_TERMS = 5
 """A question with more terms than this tends to take several steps, each in a passage of its own."""
+_SHORTEST_TERM = 3
+"""Shorter ones are mostly other languages' function words, or single characters of a script with no spaces."""
 
 
 class Passages:
@@ -44,8 +46,9 @@ class Passages:
         asked = set(content_terms(question.text))
         matches = _relative(self.index.scores(sorted(asked)))
         subject = np.array([len(own & asked) / max(1, len(own)) for own in self._subjects])
-        named = self._named(asked, matches + subject)
-        coverage, length = self.coverage(asked).max(), max(0, math.log(max(1, len(asked)) / _PLAIN_TERMS))
+        named = self._named(asked, np.argsort(-(matches + subject), kind="stable")[:_LINKING_PASSAGES].tolist())
+        found = sum(len(term) >= _SHORTEST_TERM and self.index.holders(term) > 0 for term in asked)
+        coverage, length = self.coverage(asked).max(), math.log(max(1, found / _PLAIN_TERMS))
         return {
             "constant": 1,
             "bm25": matches,
@@ -61,9 +64,14 @@ class Passages:
             "long question, subject is named": length * named,
         }
 
-    def _named(self, asked: set[str], likelihood: Floats) -> Floats:
-        """How far the likeliest passages name each other one's subject: the second step of a two-step question."""
-        sources, named = np.argsort(-likelihood, kind="stable")[:_LINKING_PASSAGES].tolist(), []
+    def signs_of_the_best(self, question: Question, best: int) -> Signs:
+        """Once a reranker has found the passage that matches best."""
+        asked = set(content_terms(question.text))
+        return {"coverage of the best": self.coverage(asked)[best], "named by the best": self._named(asked, [best])}
+
+    def _named(self, asked: set[str], sources: list[int]) -> Floats:
+        """How far those passages name each other one's subject: the second step of a two-step question."""
+        named = []
         for index, subject in enumerate(own - asked for own in self._subjects):
             shared = (self.weight(subject & self.term_sets[each]) for each in sources if each != index)
             named.append(max(shared, default=0) / (1 + self.weight(subject)))
