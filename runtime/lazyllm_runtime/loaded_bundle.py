@@ -42,7 +42,8 @@ _QUERY_UNUSED = "this policy has no routing, so it makes no use of a query; lazy
 
 
 class LoadedBundle:
-    def __init__(self, bundle: Bundle, backend: Backend, settings: EngineSettings) -> None:
+    def __init__(self, bundle: Bundle, backend: Backend, settings: EngineSettings, replans: bool = False) -> None:
+        """`replans` says that the same prompts will be planned again, as a prefix cache also does."""
         self.manifest, self.encoder = bundle.manifest, PromptEncoder(bundle, settings.special_tokens_in_messages)
         self.end_token_ids = self.encoder.end_token_ids
         pool = KVPool(backend, None if settings.kv_cache_mb is None else _bytes(settings.kv_cache_mb))
@@ -62,7 +63,7 @@ class LoadedBundle:
                 self.registers = Adapters(**read_addition(bundle, REGISTERS)).on(backend.memory)
         device = choose_backend(self.manifest, settings.backend, settings.device)[1]
         self.reranker = Reranker.of(bundle, device, settings.threads)
-        scorer = MeaningScorer(self.reranker, remembers=bool(prefix_cache)) if self.reranker else WordScorer()
+        scorer = MeaningScorer(self.reranker, replans or bool(prefix_cache)) if self.reranker else WordScorer()
         self.planner = Planner(scorer, self.encoder.tokenizer, self.manifest.shape, self.registers)
         self._told: set[str] = set()
 

@@ -29,9 +29,10 @@ class Model(LoadedBundle):
         return cls.open(Bundle(find_bundle(path)), settings)
 
     @classmethod
-    def open(cls, bundle: Bundle, settings: EngineSettings) -> Self:
+    def open(cls, bundle: Bundle, settings: EngineSettings, replans: bool = False) -> Self:
         with explaining_memory_errors(bundle.manifest.shape.max_context):
-            return cls(bundle, open_backend(bundle, settings.backend, settings.device, settings.threads), settings)
+            backend = open_backend(bundle, settings.backend, settings.device, settings.threads)
+            return cls(bundle, backend, settings, replans)
 
     def generation(
         self,

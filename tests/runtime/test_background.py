@@ -12,12 +12,15 @@ from fastapi.testclient import TestClient
 
 from lazyllm_runtime import LLM
 from lazyllm_runtime.engine.settings import EngineSettings
-from lazyllm_runtime.pruning.policy import Policy
+from lazyllm_runtime.planning.scorers.meaning import MeaningScorer
+from lazyllm_runtime.pruning.policy import Policy, Routing
 from lazyllm_runtime.server.app import create_app
 from lazyllm_runtime.server.service import LONGEST_STALL_S, Service
 from lazyllm_runtime.server.settings import Settings
 from tests.checkpoints import LAYERS, random_prompt
 from tests.engines import ManualRun, backend_of, fill_of, on, record_calls, scheduler_of, wait_until_idle
+from tests.passages import ANSWER, PASSAGES, QUESTION, numbered
+from tests.planners import KnowingReranker
 from tests.servers import wait_for
 
 LONG = random_prompt(100)
@@ -138,6 +141,21 @@ def test_health_fails_while_a_request_waits_on_a_stalled_engine(bundle, clock):
         assert (failed.status_code, "no progress for 61 s" in failed.text) == (503, True)
         go.set()
         assert (asking.result(30).status_code, client.get("/health").status_code) == (200, 200)
+
+
+def test_scoring_passages_holds_up_no_other_client(roomy_bundle):
+    policy = Policy(routing=Routing())
+    service = Service(Settings(roomy_bundle, "m", policy, None, 4, 2**20, None, EngineSettings(threads=1)))
+    reranker, reached, go = KnowingReranker({QUESTION: ANSWER}), threading.Event(), threading.Event()
+    reranker.scores = lambda *given, scores=reranker.scores: (reached.set(), go.wait(30), scores(*given))[-1]
+    service.loading.result().planner.scorer = MeaningScorer(reranker)
+    long, short = ({"prompt": each, "max_tokens": 2} for each in (f"{numbered(PASSAGES[:5])}\n\n{QUESTION}", "Hi"))
+    with TestClient(create_app(service)) as client, ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(client.post, "/v1/completions", json=long)
+        assert reached.wait(30)
+        assert (client.post("/v1/completions", json=short).status_code, reranker.read) == (200, [])
+        go.set()
+        assert asking.result(30).status_code == 200
 
 
 def test_a_long_prefill_is_progress_but_endless_preemption_is_not(small, clock):

@@ -95,7 +95,7 @@ def test_a_calibration_that_is_refused_fetches_nothing(options, long_bundle, con
 
 
 def test_the_model_is_calibrated_with_the_new_reranker_before_it_is_stored(long_bundle, converted, monkeypatch):
-    def interrupt(bundle, _):
+    def interrupt(bundle, *_, **__):
         assert (read_reranker(bundle).record.name, name_in(long_bundle)) == ("mine", None)
         raise KeyboardInterrupt
 

@@ -76,7 +76,7 @@ def calibrate_bundle(
         budget = Budget(require_number("--time-budget", time_budget), progress)
         # Only when it is first needed, so that a calibration which is refused downloads nothing.
         chosen = cache(partial(with_chosen_reranker, bundle, reranker, threads, progress))
-        calibrator = Calibrator(bundle, lambda: Model.open(chosen(), settings), on_cpu, budget)
+        calibrator = Calibrator(bundle, lambda: Model.open(chosen(), settings, replans=True), on_cpu, budget)
         data = read_data(bundle, [prompts], tasks, None, need_answers=False) if prompts else Data()
         promised, saw_images = None, False
         if prompts is None:

@@ -71,8 +71,10 @@ def _among_records(pool: Pool, question: Question, records: Passages, reasons: l
     is_short = pool.is_result and len(reasons) < _FEWEST_RESULT_RECORDS
     found = None if is_short else looked_up(question.text, records, shortest_key)
     if found is not None and pool.later:
-        later = looked_up(pool.later.text, records)
-        found = found | later if later is not None else None if cues.relates_records(pool.later.text) else found
+        if (later := looked_up(pool.later.text, records)) is not None:
+            found = found | later
+        elif cues.relates_records(pool.later.text):
+            found = None
     if found is None:
         return Choice(reasons, "the text is short records, and the question does not just look one up")
     return Choice(reasons, "", found.astype(float), records.sizes, _MOST_RECORDS_KEPT)

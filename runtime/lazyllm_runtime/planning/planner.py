@@ -1,7 +1,7 @@
 """From a prompt and a policy to a finished plan: split, score, choose, render what stays, and place the cuts."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -35,10 +35,7 @@ class Verdict:
     score: float | None
     kept: bool
     reason: str
-
-    @property
-    def is_protected(self) -> bool:
-        return bool(self.candidate.protection) or self.reason == _BY_THE_POLICY
+    is_protected: bool
 
 
 class Planner:
@@ -97,16 +94,13 @@ class Planner:
         """With the question that passages were chosen for, or the reason that none was dropped."""
         if len(source.token_ids) < policy.min_prompt_tokens:
             return [], _too_short(policy)
-        verdicts, asked, doubt, threshold = (
-            list[Verdict](),
-            "",
-            "the prompt is not made of passages",
-            self.threshold(policy),
-        )
+        verdicts, threshold = list[Verdict](), self.threshold(policy)
+        asked, doubt = "", "the prompt is not made of passages"
         for pool, choice in self.choices(source, policy, query, scoring):
             kept = choice.kept(threshold).tolist()
             scores = [None] * len(kept) if choice.scores is None else choice.scores.tolist()
-            verdicts += map(Verdict, pool.candidates, scores, kept, choice.reasons(threshold))
+            protected = (bool(each.protection) for each in pool.candidates)
+            verdicts += map(Verdict, pool.candidates, scores, kept, choice.reasons(threshold), protected)
             doubt = choice.doubt or NEARLY_ALL
             if pool.question and not all(kept):
                 asked = pool.question.text
@@ -114,9 +108,9 @@ class Planner:
         return verdicts, asked or doubt
 
 
-def removals_of(source: Source, dropped: Sequence[Candidate]) -> Removals:
+def removals_of(source: Source, dropped: Iterable[Candidate]) -> Removals:
     by_message: dict[int, list[Candidate]] = {}
-    for each in dropped:
+    for each in sorted(dropped, key=lambda each: each.element.span):
         by_message.setdefault(each.message, []).append(each)
     return {
         index: removal([each.element for each in own], source.messages[index].content)
@@ -128,29 +122,28 @@ def _within_protection(
     source: Source, verdicts: list[Verdict], policy: Policy
 ) -> tuple[list[Verdict], Removals, list[int]]:
     """Brings back the fewest passages at each end that leave the policy's first and last tokens as they were sent."""
-    dropped, sent = [each.candidate for each in verdicts if not each.kept], np.array(source.token_ids)
+    dropped = [each.candidate for each in verdicts if not each.kept]
     if not dropped:
         return verdicts, {}, source.token_ids
-    first = policy.protect_first if policy.protect_first > _SINK_TOKENS else 0
-    last = policy.protect_last if policy.protect_last > _QUESTION_WINDOW else 0
-    given = source.without(removals_of(source, dropped))
-
-    def spares(token_ids: list[int], count: int, step: int) -> bool:
-        return shared_length(sent[::step], np.array(token_ids[::step])) >= min(count, len(sent))
-
-    for count, step in (first, 1), (last, -1):
-        if not spares(given, count, step):
-            ordered = dropped[::step]
-
-            def is_enough(back: int, ordered: list[Candidate] = ordered, count: int = count, step: int = step) -> bool:
-                return spares(source.without(removals_of(source, ordered[back:][::step])), count, step)
-
-            dropped = ordered[bisect_left(range(len(ordered)), True, key=is_enough) :][::step]
-            given = source.without(removals_of(source, dropped))
-    still = set(map(id, dropped))
-    brought_back = partial(replace, kept=True, reason=_BY_THE_POLICY)
+    if policy.protect_first > _SINK_TOKENS:
+        dropped = _sparing(source, dropped, policy.protect_first, 1)
+    if policy.protect_last > _QUESTION_WINDOW:
+        dropped = _sparing(source, dropped, policy.protect_last, -1)
+    still, removals = set(map(id, dropped)), removals_of(source, dropped)
+    brought_back = partial(replace, kept=True, reason=_BY_THE_POLICY, is_protected=True)
     verdicts = [each if each.kept or id(each.candidate) in still else brought_back(each) for each in verdicts]
-    return verdicts, removals_of(source, dropped), given
+    return verdicts, removals, source.without(removals)
+
+
+def _sparing(source: Source, dropped: list[Candidate], count: int, step: int) -> list[Candidate]:
+    """Those that can go and leave `count` tokens as they are: the first ones if `step` is 1, the last if it is -1."""
+    sent, ordered = np.array(source.token_ids[::step]), dropped[::step]
+
+    def is_enough(back: int) -> bool:
+        given = source.without(removals_of(source, ordered[back:]))
+        return shared_length(sent, np.array(given[::step])) >= min(count, len(sent))
+
+    return dropped if is_enough(0) else ordered[bisect_left(range(len(ordered)), True, key=is_enough) :][::step]
 
 
 def _too_short(policy: Policy) -> str:

@@ -103,7 +103,8 @@ class _Questions:
                 self._previous_user[index], previous = previous, index
         systems = [index for index, each in enumerate(messages) if each.role == SYSTEM][:_REPEATS]
         self.in_system = next(filter(None, map(self._own, systems)), None)
-        self.system_orders = [each.text for index in systems for part in self.frame(index) for each in part.sentences()]
+        orders = (each.text for index in systems for part in self.frame(index) for each in part.sentences())
+        self.system_wants_the_whole = any(map(cues.orders_work_on_the_whole, orders))
 
     def by(self, user: int) -> Question | None:
         """The user may have asked before sending the passages."""
@@ -167,7 +168,7 @@ def _doubt(pool: Pool, asked: _Questions, is_given: bool) -> str:
         return "the task needs the whole text"
     if not pool.question or not pool.question.text:
         return "no question was found, or it is too long to match"
-    if not is_given and not pool.is_result and any(map(cues.orders_work_on_the_whole, asked.system_orders)):
+    if not is_given and not pool.is_result and asked.system_wants_the_whole:
         return "the system message sets a task on the whole text"
     return ""
 

@@ -103,7 +103,7 @@ class _Chat(Source):
     @cached_property
     def messages(self) -> list[Message]:
         found: list[Message] = []
-        calls, of_every_call = dict[str, str](), ""
+        calls, of_every_call, marked = dict[str, str](), "", set(self._marked)
         for message in self._encoder.normalised(self._sent):
             if own := message.get("tool_calls"):
                 calls = {str(call.get("id", place)): _arguments(call) for place, call in enumerate(own)}
@@ -111,7 +111,7 @@ class _Chat(Source):
             role = _ROLES.get(message["role"], USER)
             arguments = calls.get(str(message.get("tool_call_id")), of_every_call) if role == TOOL else ""
             is_being_written = role == ASSISTANT and len(found) == len(self._sent) - 1
-            is_prunable = message.get("prune") is not False and not is_being_written
+            is_prunable = len(found) not in marked and not is_being_written
             found.append(Message(role, Span.of(message.get("content") or ""), is_prunable, arguments))
         return found
 
@@ -124,9 +124,14 @@ class _Chat(Source):
                 return len(self._encoder.encode(self._sent[: index + 1], self._reply_start, self._chat))
         return len(self.token_ids)
 
+    @cached_property
+    def _marked(self) -> list[int]:
+        """The messages that are not to be pruned."""
+        return [index for index, each in enumerate(self._sent) if each.get("prune") is False]
+
     @property
     def has_unprunable_message(self) -> bool:
-        return any(each.get("prune") is False for each in self._sent)
+        return bool(self._marked)
 
     def protecting(self, policy: Policy, token_ids: Sequence[int], removals: Removals) -> Policy:
         first, last = self._protected_ends(token_ids, removals)
@@ -150,8 +155,7 @@ class _Chat(Source):
             return differing(blanked, self._chat)
 
         first = differing(messages, self._chat | {"tools": None})[1] if self._chat.get("tools") else 0
-        marked = [index for index, each in enumerate(messages) if each.get("prune") is False]
-        if not marked:
+        if not (marked := self._marked):
             return first, 0
         ends = np.cumsum([0, *(len(str(each.get("content"))) for each in messages)])
         gaps = [ends[after] - ends[before + 1] for before, after in pairwise([-1, *marked, len(messages)])]

@@ -10,7 +10,6 @@ from statistics import fmean, median
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model
-from lazyllm_runtime.planning.scorers.meaning import MeaningScorer
 from lazyllm_runtime.pruning.plan import CUTS_ROUTE, PASSAGES_ROUTE
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import DEFAULT, RETRIEVAL, stored_default
@@ -153,10 +152,7 @@ class Calibrator:
 
     @cached_property
     def _model(self) -> Model:
-        model = self._load()
-        if model.reranker:  # A prompt is planned for many candidates, and its passages need scoring only once.
-            model.planner.scorer = MeaningScorer(model.reranker, remembers=True)
-        return model
+        return self._load()
 
     def _look(self, cases: Sequence[ProbeCase], passes_in_all: float) -> None:
         times = []

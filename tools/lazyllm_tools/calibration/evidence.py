@@ -60,7 +60,6 @@ class ScoredRecord:
 
     def _with_only(self, kept: NDArray[np.bool_]) -> list[int]:
         dropped = [each for each, stays in zip(self._candidates, kept, strict=True) if not stays]
-        dropped.sort(key=lambda each: (each.message, each.element.span))
         return self._source.without(removals_of(self._source, dropped))
 
     def _copies_of_evidence(self, token_ids: Sequence[int]) -> list[int]:

@@ -42,4 +42,4 @@ class TopPassages:
         texts, reranker = [each.element.text for each in candidates], self.kind == RERANK and model.reranker
         scores = reranker.scores(question, texts) if reranker else match_scores(question, texts)
         dropped = [candidates[index] for index in np.argsort(-scores, kind="stable")[self.count :]]
-        return source.without(removals_of(source, sorted(dropped, key=lambda each: each.element.span)))
+        return source.without(removals_of(source, dropped))
