@@ -54,7 +54,8 @@ def wikipedia(folder: Path, languages: list[tuple[str, str]], rng: random.Random
             for own, paragraph in zip(questions["paragraphs"], article["paragraphs"], strict=True):
                 question, answered = rng.choice(list(zip(own["qas"], paragraph["qas"], strict=True)))
                 answer = answered["answers"][0]["text"]
-                yield Question(origin, question["question"], answer, paragraph["context"], rng.sample(passages, 10))
+                shuffled = rng.sample(passages, PASSAGES)
+                yield Question(origin, question["question"], answer, paragraph["context"], shuffled)
 
 
 def papers(folder: Path, rng: random.Random) -> Iterator[Question]:
@@ -99,8 +100,8 @@ def record(dataset: str, question: Question, layout: str, frame: str) -> dict[st
     evidence = next(each for each in spellings(" ".join(question.evidence.split())) if each in text)
     query = question.text.strip()
     messages = [{"role": role, "content": content} for role, content in FRAMES[frame](text, query)]
-    answers = [question.answer]
-    return dict(dataset=dataset, shape=layout, messages=messages, query=query, answers=answers, evidence=[evidence])
+    labels = {"query": query, "answers": [question.answer], "evidence": [evidence]}
+    return {"dataset": dataset, "shape": layout, "messages": messages, **labels}
 
 
 def main() -> None:
