@@ -1,4 +1,4 @@
-"""How often the evidence reaches the model, and for how much work. No layer runs, but for the records that are timed."""
+"""How often the evidence reaches the model, and for how much work. Layers run only on the records that are timed."""
 
 import argparse
 from collections import Counter, defaultdict
