@@ -74,10 +74,11 @@ def test_a_lower_threshold_never_keeps_less(planning):
     assert (counts[0], counts[-2:], counts) == (1, [12, 12], sorted(counts))
 
 
-@pytest.mark.parametrize(("min_keep", "cuts"), [(192, [3]), (5000, []), (None, [])])
+@pytest.mark.parametrize(("min_keep", "cuts"), [(150, [3]), (250, []), (5000, []), (None, [])])
 def test_what_stays_goes_through_the_cuts(planning, min_keep, cuts):
     policy = replace(POLICY, min_prompt_tokens=2000, routing=Routing(min_keep=min_keep))
     plan = planning(chat(f"{NOTES}\n\n{QUESTION}"), policy).prompt.plan
+    assert 300 <= plan.prompt_tokens < 500
     assert (plan.route, plan.cut_layers, plan.revives) == ("passages", cuts, bool(cuts))
 
 

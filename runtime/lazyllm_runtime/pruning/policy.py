@@ -100,7 +100,7 @@ class Routing:
     threshold: float | None = None
     """A passage stays if its score is at least this. It takes the place of the fitted one."""
     min_keep: int | None = 192
-    """Once passages have gone, the cuts keep at least this many tokens. None: no cut follows."""
+    """Once passages have gone, cuts keep at least this many tokens, if twice as many are left. None: no cut follows."""
 
     def threshold_for(self, fitted: float) -> float:
         return fitted * (self.least_chance or 0) / _USUAL_CHANCE if self.threshold is None else self.threshold
