@@ -19,13 +19,7 @@ from lazyllm_tools.calibrate_command import calibrate_bundle
 from lazyllm_tools.calibration import calibrator
 from lazyllm_tools.calibration.budget import Budget, OutOfTimeError, cpu_prefill_seconds
 from lazyllm_tools.calibration.cases import ROUND, Case, Measure, probe_cases
-from lazyllm_tools.calibration.ladders import (
-    cutting_what_stays,
-    default_ladder,
-    early_ladder,
-    full_ladder,
-    routing_ladder,
-)
+from lazyllm_tools.calibration.ladders import default_ladder, early_ladder, full_ladder, routing_ladder
 from lazyllm_tools.calibration.probes import SHAPES
 from lazyllm_tools.calibration.search import Limit, Search
 from lazyllm_tools.calibration.survey import WINDOWS, Survey
@@ -147,23 +141,11 @@ def test_a_few_probes_turn_a_rung_down_only_if_fresh_ones_of_their_shape_agree(f
     assert (search.climb(LADDER).policy, asked) == (LADDER[rung], ["first"])
 
 
-def test_cuts_follow_the_passages_only_where_there_are_both():
+def test_passages_are_judged_with_the_cuts_that_will_follow_them():
     ladder = routing_ladder(LADDER[0])
-    assert [each.routing for each in ladder] == [Routing(min_keep=None), Routing(0.015, min_keep=None)]
-    assert [cutting_what_stays(each).routing for each in ladder] == [Routing(), Routing(0.015)]
+    assert [each.routing for each in ladder] == [Routing(), Routing(min_keep=None), Routing(0.015, min_keep=None)]
     assert {each.cuts for each in ladder} == {LADDER[0].cuts}
-    for policy in routing_ladder(Policy())[0], replace(LADDER[0], routing=Routing(None)), Policy():
-        assert cutting_what_stays(policy) == policy
-
-
-@pytest.mark.parametrize(("passages", "both", "rung"), [(1, 2, 0), (2, 4, 0), (-20, -15, 1)])
-def test_the_cuts_after_passages_answer_for_their_own_loss(passages, both, rung):
-    cases = [Scripted(both, passages, 0) for _ in range(4)]
-    search = Search("x", cases, cases, Limit(2), Budget(1e6, lambda *_: None), 1)
-    fit = search.build_on(search.climb(LADDER[1:]), LADDER[0])
-    (row,) = fit.held_out
-    assert (fit.policy, row.dense_score, row.score) == (LADDER[rung], 80, 80 - (both, passages)[rung])
-    assert ("lost 5.0 points" in fit.note) == bool(rung)
+    assert [each.routing for each in routing_ladder(Policy())] == [each.routing for each in ladder[1:]]
 
 
 def test_a_loss_that_may_be_noise_is_kept_with_a_warning():

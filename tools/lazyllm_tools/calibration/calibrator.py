@@ -17,7 +17,6 @@ from lazyllm_tools.calibration.budget import Budget, cpu_prefill_seconds, layer_
 from lazyllm_tools.calibration.cases import ANSWER_TOKENS, PROBE_TOKENS, ROUND, Case, ProbeCase, RecordCase, probe_cases
 from lazyllm_tools.calibration.ladders import (
     SHORTEST_PRUNED_PROMPT,
-    cutting_what_stays,
     default_ladder,
     full_ladder,
     routing_ladder,
@@ -69,9 +68,8 @@ class Calibrator:
         )
         fitting, held_out = cases[: count // 2], cases[count // 2 :]
         for_cuts = self._search("the cuts", _for_cuts(fitting), _for_cuts(held_out), _CUTS_LIMIT, _CUTS_PASSES)
-        asking = [[case for case in part if case.kind in (QUESTION, LOOKUP)] for part in (fitting, held_out)]
-        for_passages = self._search("dropping passages", asking[0], asking[1], _PASSAGES_LIMIT, _PASSAGES_PASSES)
-        for_both = self._search("cutting what passages leave", asking[0], asking[1], _CUTS_LIMIT, _PASSAGES_PASSES)
+        asking = ([case for case in part if case.kind in (QUESTION, LOOKUP)] for part in (fitting, held_out))
+        for_passages = self._search("dropping passages", next(asking), next(asking), _PASSAGES_LIMIT, _PASSAGES_PASSES)
         for_passages = replace(
             for_passages, more_like=lambda like: [each for each in spare() if each.group == like.group]
         )
@@ -85,12 +83,11 @@ class Calibrator:
             _ = case.dense
         cuts = for_cuts.climb(default_ladder(self._survey, self._shape))
         passages = for_passages.climb(routing_ladder(cuts.policy))
-        passages = for_both.build_on(passages, cutting_what_stays(passages.policy))
         routes = {CUTS_ROUTE: cuts, PASSAGES_ROUTE: passages}
         default = Fit(
             with_routing(cuts.policy, passages.policy.routing, trusting=False),
             [replace(row, route=route) for route, fit in routes.items() for row in fit.held_out],
-            "; ".join(dict.fromkeys(filter(None, [cuts.note, passages.note]))),
+            "; ".join(filter(None, [cuts.note, passages.note])),
             [*cuts.warnings, *passages.warnings, *_unjudged(cases)],
         )
         return {DEFAULT: default, RETRIEVAL: Fit(with_routing(cuts.policy, passages.policy.routing, trusting=True))}

@@ -79,7 +79,7 @@ class ProbeCase(Case):
     def __init__(self, model: Model, probe: probes.Probe, prompt: list[int], reply: list[int]) -> None:
         self.kind, self.shape, self.prompt, self.probe = probe.kind, probe.shape, prompt, probe
         self._model, self._reply = model, reply
-        self._counted, self._measured = slice(None), dict[Policy, Measure]()
+        self._counted = slice(None)
 
     @cached_property
     def evidence(self) -> slice | None:
@@ -105,11 +105,6 @@ class ProbeCase(Case):
         return Measure(0.0 if missed else self._score(chances), perf_counter() - started)
 
     def measure(self, policy: Policy) -> Measure:
-        if policy not in self._measured:
-            self._measured[policy] = self._along_the_reply(policy)
-        return self._measured[policy]
-
-    def _along_the_reply(self, policy: Policy) -> Measure:
         started, chances, reply = perf_counter(), [], iter(self._reply)
 
         def forced(logits: Logits) -> int:
@@ -156,27 +151,6 @@ class RecordCase(Case):
         likeness = 1.0 if text == self._dense_text else rouge_l(text, self._dense_text)
         score = record.score(text) if record.answers else 100 * likeness
         return Measure(score, completion.stats.total_s)
-
-
-class ComparedCase(Case):
-    """A case whose losses count from `baseline`, in place of the dense model."""
-
-    def __init__(self, case: Case, baseline: Policy) -> None:
-        self.kind, self.shape, self._case, self._baseline = case.kind, case.shape, case, baseline
-
-    @cached_property
-    def dense(self) -> Measure:
-        return self._case.measure(self._baseline)
-
-    @property
-    def telling(self) -> bool:
-        return self._case.telling
-
-    def measure(self, policy: Policy) -> Measure:
-        return self._case.measure(policy)
-
-    def prefill_work(self, policy: Policy) -> int:
-        return self._case.prefill_work(policy)
 
 
 def probe_cases(model: Model, tokens: int) -> Iterator[ProbeCase]:

@@ -22,17 +22,9 @@ _WARY_CHANCE = 0.015
 
 
 def routing_ladder(cuts: Policy, trusting: bool = False) -> list[Policy]:
-    """With no cut on what stays: at the fitted threshold, and then with more passages."""
-    return [
-        with_routing(cuts, each, trusting) for each in (Routing(min_keep=None), Routing(_WARY_CHANCE, min_keep=None))
-    ]
-
-
-def cutting_what_stays(policy: Policy) -> Policy:
-    """The same policy, if it has no cuts or drops no passage."""
-    if not (policy.cuts and policy.routing and policy.routing.least_chance):
-        return policy
-    return replace(policy, routing=replace(policy.routing, min_keep=Routing().min_keep))
+    """Each as it will run: with the cuts on what stays, then without them, then with more passages too."""
+    rungs = [*[Routing()] * bool(cuts.cuts), Routing(min_keep=None), Routing(_WARY_CHANCE, min_keep=None)]
+    return [with_routing(cuts, each, trusting) for each in rungs]
 
 
 def with_routing(cuts: Policy, passages: Routing | None, trusting: bool) -> Policy:
@@ -87,7 +79,7 @@ def full_ladder(survey: Survey, shape: ModelShape) -> list[Policy]:
     """In no order, and with bolder rungs: the user's own prompts can justify what probes cannot."""
     late = default_ladder(survey, shape)
     routed = routing_ladder(late[0] if late else Policy(), trusting=True)
-    return list(dict.fromkeys([cutting_what_stays(routed[0]), *routed, *early_ladder(survey, shape), *late]))
+    return list(dict.fromkeys([*routed, *early_ladder(survey, shape), *late]))
 
 
 def _passage_scorers(heads: dict[int, list[int]], pool: int, weight: float) -> list[Scorer]:

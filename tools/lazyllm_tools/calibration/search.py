@@ -1,12 +1,12 @@
 """Climb a ladder of policies until one keeps the answers, and measure it on cases that did not choose it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_tools.calibration.budget import Budget
-from lazyllm_tools.calibration.cases import Case, ComparedCase, Measure
+from lazyllm_tools.calibration.cases import Case, Measure
 from lazyllm_tools.evaluation.summary import paired_interval
 
 Results = list[tuple[Case, Measure]]
@@ -97,19 +97,6 @@ class Search:
                 notes.append(f"for {self.name}, candidate {rung} {_lost(group, part)}")
         notes.append(f"no candidate for {self.name} stayed within {points:g} points of dense")
         return Fit(Policy(), note="; ".join(notes[-2:]))
-
-    def build_on(self, base: Fit, policy: Policy) -> Fit:
-        """`policy`, if it loses little against `base`. Against dense, the swing of `base`'s own scores would decide."""
-        if policy == base.policy:
-            self.budget.expect(-len(self.fitting) - len(self.held_out), self.passes)
-            return base
-        fitting, held_out = ([ComparedCase(each, base.policy) for each in own] for own in (self.fitting, self.held_out))
-        fit = replace(self, fitting=fitting, held_out=held_out).climb([policy])
-        if fit.policy != policy:
-            return replace(base, note="; ".join(filter(None, [base.note, fit.note.partition("; ")[0]])))
-        pairs = zip(base.held_out, fit.held_out, strict=True)
-        rows = [replace(after, dense_score=before.dense_score, interval=None) for before, after in pairs]
-        return Fit(policy, rows, base.note, [*base.warnings, *fit.warnings])
 
     def _try(self, description: str, policy: Policy, cases: Sequence[Case], may_give_up: bool) -> Results:
         results: Results = []
