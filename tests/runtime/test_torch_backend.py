@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from unittest.mock import Mock
 
 import numpy as np
@@ -97,6 +98,28 @@ def test_nothing_is_collected_during_a_capture_and_one_failure_does_not_end_them
     for _ in range(5):
         replay("key", lambda: None)
     assert (collecting, gc.isenabled(), graph.replay.call_count) == ([False, False], True, 2)
+
+
+def test_the_graph_of_a_failed_capture_is_never_freed(monkeypatch):
+    """Freeing it would free the cuBLAS workspace that the graphs captured before it still use."""
+    made = []
+
+    class Graph:
+        def capture_begin(self, pool, capture_error_mode):
+            made.append(weakref.ref(self))
+
+        def capture_end(self):
+            pass
+
+    def run():
+        if made:
+            raise RuntimeError("cannot copy from the host during a capture")
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    replay = replays.Replays()
+    replay("key", run), replay("key", run)
+    gc.collect()
+    assert replay._failures == 1 and made[0]() is not None
 
 
 def test_one_thread_serves_every_request_and_ends_with_its_llm(bundle):

@@ -15,6 +15,8 @@ _MOST_FAILURES = 3
 """In a row. One may come from something else in the process."""
 
 _capturing = threading.Lock()
+_failed: list[torch.cuda.CUDAGraph] = []
+"""Never freed: that would free the cuBLAS workspace of the graphs that are still replayed."""
 
 
 @contextmanager
@@ -32,13 +34,14 @@ def _without_collection() -> Iterator[None]:
 
 def capture_cuda_graph(run: Callable[[], None], pool_owner: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
     """Record, without executing it, what `run` enqueues on the current stream."""
-    graph = torch.cuda.CUDAGraph()
+    _failed.append(graph := torch.cuda.CUDAGraph())
     # thread_local lets the other threads of a service go on using CUDA.
     graph.capture_begin(pool_owner.pool() if pool_owner else None, capture_error_mode="thread_local")
     try:
         run()
     finally:
         graph.capture_end()
+    _failed.remove(graph)
     return graph
 
 
