@@ -144,6 +144,21 @@ def test_forks_and_the_prefix_cache_share_slots_and_memory_follows_use(bundle):
     run.finish()
 
 
+def test_forks_are_not_preempted_for_room_that_they_would_not_free(bundle):
+    paged = LLM(bundle, backend="torch", kv_cache_mb=1)
+    run = ManualRun(paged)
+    forks = run.add_together(run.answers(random_prompt(8 * PAGE_SLOTS), 9, "dense", n=3, **PLAIN))
+    while not all(each.generated for each in forks):
+        run.scheduler.step()
+    # Too little for the newcomer even beside one fork, since all three read the same pages.
+    run.scheduler.pool.budget_bytes = (
+        run.scheduler.pool.used_bytes + 3 * LAYERS * backend_of(paged).slot_pool.page_bytes
+    )
+    newcomer = run.add(random_prompt(9 * PAGE_SLOTS, seed=1), 9, "dense", **PLAIN)
+    run.finish()
+    assert run.scheduler.preemptions == 0 and len(newcomer.generated) == 9
+
+
 def decoding(llm, count, policy, steps):
     """Sequences of mixed length, all just past their prefills."""
     run = ManualRun(llm)

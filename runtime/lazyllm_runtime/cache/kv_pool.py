@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.kv_cache import KVCache
+from lazyllm_runtime.backends.paged.cache import PagedCache
 from lazyllm_runtime.bundle.manifest import DTYPES
 from lazyllm_runtime.cache.aux_cache import AuxCache, aux_rows
 from lazyllm_runtime.errors import PromptTooLongError
@@ -42,6 +43,10 @@ class KVPool:
     def shared_bytes(self) -> int:
         """Each sequence counts all its slots. This much of their sum is slots that were counted before."""
         return self._slot_pool.shared_bytes if self._slot_pool else 0
+
+    def shared_by(self, held: Allocation) -> int:
+        """The bytes of its slots that another sequence reads too."""
+        return held.kv_cache.shared_bytes if isinstance(held.kv_cache, PagedCache) else 0
 
     @property
     def used_bytes(self) -> int:

@@ -127,19 +127,24 @@ class Scheduler:
     def _room_for(self, entry: Entry) -> list[Entry] | None:
         """Those to preempt so that it fits. None if it must wait."""
         staying, leaving = self.running.copy(), []
-        while len(staying) >= self.max_sequences or not self._fit([entry, *staying]):
+        shared = self.pool.shared_bytes - sum(map(self._shared_by, self.background[:1]))
+        while len(staying) >= self.max_sequences or not self._fit([entry, *staying], max(0, shared)):
             if not gives_way(holder := next_to_preempt(staying), entry, staying):
                 return None
             staying.remove(holder)
             leaving.append(holder)
+            shared -= self._shared_by(holder)  # Those pages stay in use.
         return leaving
 
-    def _fit(self, entries: list[Entry]) -> bool:
+    def _shared_by(self, entry: Entry) -> int:
+        return self.pool.shared_by(entry.sequence.caches) if entry.sequence else 0
+
+    def _fit(self, entries: list[Entry], shared_bytes: int) -> bool:
         wanted = 0
         for entry in entries:
             slots = entry.sequence.caches.slots if entry.sequence else entry.request.slots_to_start()
             wanted += self.pool.bytes_with_headroom(entry.request.prompt.plan, slots, _HEADROOM_STEPS)
-        return wanted - self.pool.shared_bytes <= self.pool.budget_bytes
+        return wanted - shared_bytes <= self.pool.budget_bytes
 
     def _allocate(self, entry: Entry, observer: Observer) -> None:
         with self._ending_on_failure(entry), self.backend.memory.active():

@@ -34,6 +34,11 @@ class PagedCache(KVCache):
         """[pages, layers] Those that hold the first `slots`."""
         return self._pages[: -(-slots // PAGE_SLOTS), layers.start : layers.stop]
 
+    @property
+    def shared_bytes(self) -> int:
+        """Of its pages that another sequence reads too."""
+        return self._pool.page_bytes * int(np.count_nonzero(self._pool.readers[self._pages] > 1))
+
     def pair(self, layer: int) -> tuple[Array, Array]:
         raise TypeError("a paged cache has no arrays of its own")
 
