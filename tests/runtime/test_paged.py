@@ -1,6 +1,7 @@
 """The slot pool, and what paged attention costs, counted. Its arithmetic is in tests/plugins/attention_cases.py."""
 
 import random
+import weakref
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -157,6 +158,14 @@ def test_forks_are_not_preempted_for_room_that_they_would_not_free(bundle):
     newcomer = run.add(random_prompt(9 * PAGE_SLOTS, seed=1), 9, "dense", **PLAIN)
     run.finish()
     assert run.scheduler.preemptions == 0 and len(newcomer.generated) == 9
+
+
+def test_closing_frees_the_pool_though_a_traceback_points_to_the_scheduler(bundle):
+    with LLM(bundle, backend="torch", prefix_cache_mb=1) as paged:
+        paged.generate(random_prompt(20), 1, "dense")
+        scheduler = scheduler_of(paged)
+        slots = weakref.ref(scheduler.backend.slot_pool.slots)
+    assert slots() is None
 
 
 def decoding(llm, count, policy, steps):

@@ -107,6 +107,8 @@ class Scheduler:
     def release(self) -> None:
         """Free the model now, though a traceback may still point here."""
         self.prefix_cache = None
+        if self.backend.slot_pool:  # The KV pool and ended sequences point to it too.
+            self.backend.slot_pool.slots = None
         vars(self.backend).clear()
 
     def _end_cancelled(self, entries: list[Entry]) -> None:
