@@ -46,8 +46,9 @@ class LoadedBundle:
         """`replans` says that the same prompts will be planned again, as a prefix cache also does."""
         self.manifest, self.encoder = bundle.manifest, PromptEncoder(bundle, settings.special_tokens_in_messages)
         self.end_token_ids = self.encoder.end_token_ids
-        pool = KVPool(backend, None if settings.kv_cache_mb is None else _bytes(settings.kv_cache_mb))
         prefix_cache = _prefix_cache(backend, settings.prefix_cache_mb) if settings.prefix_cache_mb else None
+        # After the prefix cache, whose memory is then not counted as free.
+        pool = KVPool(backend, None if settings.kv_cache_mb is None else _bytes(settings.kv_cache_mb))
         self.engine = Engine(Scheduler(backend, pool, prefix_cache, settings.max_sequences))
         self.warm_prefixes = WarmPrefixes(self.engine)
         self.sources = SourceReader(self.encoder)

@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +17,7 @@ from lazyllm_runtime import LLM
 from lazyllm_runtime.backends.memory import Memory
 from lazyllm_runtime.backends.paged.cache import PagedCache
 from lazyllm_runtime.backends.paged.slot_pool import NO_PAGE, SlotPool
+from lazyllm_runtime.backends.torch.memory import TorchMemory
 from lazyllm_runtime.bundle.manifest import Heads
 from tests.checkpoints import LAYERS, make_checkpoint, random_prompt
 from tests.engines import ManualRun, backend_of, record_calls, scheduler_of
@@ -158,6 +160,29 @@ def test_forks_are_not_preempted_for_room_that_they_would_not_free(bundle):
     newcomer = run.add(random_prompt(9 * PAGE_SLOTS, seed=1), 9, "dense", **PLAIN)
     run.finish()
     assert run.scheduler.preemptions == 0 and len(newcomer.generated) == 9
+
+
+@pytest.mark.parametrize(("kv_cache_mb", "prefix_cache_mb"), [(None, 2), (100, 0), (6, 2)])
+def test_on_a_gpu_the_pool_has_room_to_grow_to_its_whole_budget(
+    bundle, monkeypatch, caplog, kv_cache_mb, prefix_cache_mb
+):
+    """Its last size is taken at once, beside the one before. If that failed, only an eighth could ever be used."""
+    free, arrays, empty = 7 * 2**20, weakref.WeakSet(), TorchMemory.empty
+
+    def counted_empty(memory, shape, dtype):
+        arrays.add(array := empty(memory, shape, dtype))
+        if sum(each.nbytes for each in arrays) > free:
+            raise torch.OutOfMemoryError
+        return array
+
+    monkeypatch.setattr(TorchMemory, "empty", counted_empty)
+    monkeypatch.setattr(TorchMemory, "free_bytes", lambda memory: free - sum(each.nbytes for each in arrays))
+    paged = LLM(bundle, backend="torch", kv_cache_mb=kv_cache_mb, prefix_cache_mb=prefix_cache_mb)
+    pool, budget = backend_of(paged).slot_pool, scheduler_of(paged).pool.budget_bytes
+    for _ in range((budget + prefix_cache_mb * 2**20) // pool.page_bytes):
+        pool.take(1)
+    assert pool.slots.nbytes > 0.7 * free
+    assert ("kv_cache_mb" in caplog.text) == (kv_cache_mb is not None)
 
 
 def test_closing_frees_the_pool_though_a_traceback_points_to_the_scheduler(bundle):

@@ -1,5 +1,6 @@
 """The budget that all sequences' caches share."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,11 @@ from lazyllm_runtime.cache.aux_cache import AuxCache, aux_rows
 from lazyllm_runtime.errors import PromptTooLongError
 from lazyllm_runtime.pruning.plan import Plan
 
+logger = logging.getLogger("lazyllm_runtime")
+
 MEGABYTE = 2**20
+_LARGEST_SHARE = 0.8
+"""Of a GPU's free memory. The slot pool takes its last size at once, beside an eighth of that."""
 
 
 @dataclass(eq=False)
@@ -35,6 +40,9 @@ class KVPool:
         if budget_bytes is None:
             context = self._rounded(self._shape.max_context)
             budget_bytes = backend.memory.default_kv_budget(self._bytes(context * self._shape.layers, context))
+        elif (free := backend.memory.free_bytes()) is not None and budget_bytes > _LARGEST_SHARE * free:
+            budget_bytes = int(_LARGEST_SHARE * free)
+            logger.warning("kv_cache_mb is lowered to %d, which this GPU has room for", budget_bytes // MEGABYTE)
         self.budget_bytes, self._reserved_bytes, self._slot_pool = budget_bytes, 0, backend.slot_pool
         if self._slot_pool:
             self._slot_pool.sequences_budget = budget_bytes

@@ -93,6 +93,7 @@ class PrefixCache:
     def keep_pages_of(self, slot_pool: SlotPool) -> None:
         """Before anything is added. The array has shown that the budget fits, and the pool now has that budget."""
         self._copies, self._slot_pool, self._page_slots = None, slot_pool, PAGE_SLOTS
+        self._memory.empty_cache()  # Or torch would put small arrays in its place, and the pool could not have it.
         slot_pool.prefixes_budget = self._budget_bytes
 
     def clear(self) -> None:

@@ -11,9 +11,6 @@ from numpy.typing import NDArray
 from lazyllm_runtime.backends.memory import Array, Memory
 from lazyllm_runtime.errors import LazyLLMError
 
-KV_SHARE = 0.7
-"""Of the free memory. The slot pool may come to take all of it, beside activations and the Aux Caches."""
-
 
 def require_device(name: str) -> torch.device:
     try:
@@ -68,11 +65,15 @@ class TorchMemory(Memory):
     def extremes(self, array: Array, axis: int) -> NDArray[np.float64]:
         return self.download(torch.stack(array.aminmax(dim=axis))).astype(np.float64)
 
-    def default_kv_budget(self, one_context: int) -> int:
+    def free_bytes(self) -> int | None:
         if self.device.type != "cuda":
-            return super().default_kv_budget(one_context)
-        torch.cuda.empty_cache()  # Or what torch keeps of earlier models would count as used.
-        return int(KV_SHARE * torch.cuda.mem_get_info(self.device)[0])
+            return None
+        self.empty_cache()  # Or what torch keeps of earlier models would count as used.
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def empty_cache(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def address(self, array: Array) -> int:
         # data_ptr() is null for an empty slice, which TensorRT refuses.
