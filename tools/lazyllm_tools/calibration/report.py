@@ -66,8 +66,8 @@ def _described(policy: Policy) -> str:
         return cuts and f"keeps {cuts}"
     signs = "on weaker signs than the default" if policy.routing.trusting else "where it finds one"
     if policy.routing.threshold is not None:
-        signs = f"at a threshold of {policy.routing.threshold:.3g}"
+        signs = f"at a threshold of {policy.routing.threshold:.3g} (the best always stays)"
     then = ""
-    if cuts and policy.routing.min_keep is not None:
-        then = f", then cuts them to no fewer than {max(policy.min_keep, policy.routing.min_keep)} tokens"
-    return f"keeps the passages that match the question, {signs}{then}, and otherwise {cuts or 'everything'}"
+    if cuts and (least := policy.routing.min_keep) is not None:
+        then = f", and cuts what is left to {max(policy.min_keep, least)} tokens or more if it has {2 * least}"
+    return f"keeps the passages that match the question, {signs}{then}; of other prompts, {cuts or 'everything'}"
