@@ -1,7 +1,8 @@
 """Write questions on other kinds of text and other languages, each with ten passages, in the layouts of layouts.py.
 
 The folder holds XQuAD's xquad.*.json, COVID-QA's 200423_covidQA.json and faq_covidbert.csv, and LoCoMo's locomo10.zip,
-as their authors publish them. No article, paper, site or conversation is in both the `dev` and the `test` files.
+as their authors publish them, and hotpotqa_train.json, a sample of HotpotQA's training set, which is for development
+alone. No article, paper, site or conversation is in both the `dev` and the `test` files.
 """
 
 import argparse
@@ -36,7 +37,7 @@ class Question:
     """Its article, paper, site or conversation. The even ones are for development."""
     text: str
     answer: str
-    evidence: str
+    evidence: list[str]
     passages: list[str]
 
 
@@ -55,7 +56,7 @@ def wikipedia(folder: Path, languages: list[tuple[str, str]], rng: random.Random
                 question, answered = rng.choice(list(zip(own["qas"], paragraph["qas"], strict=True)))
                 answer = answered["answers"][0]["text"]
                 shuffled = rng.sample(passages, PASSAGES)
-                yield Question(origin, question["question"], answer, paragraph["context"], shuffled)
+                yield Question(origin, question["question"], answer, [paragraph["context"]], shuffled)
 
 
 def papers(folder: Path, rng: random.Random) -> Iterator[Question]:
@@ -67,7 +68,7 @@ def papers(folder: Path, rng: random.Random) -> Iterator[Question]:
             holders = [index for index, each in enumerate(passages) if answer in each]
             if len(holders) == 1:
                 own = around(passages, holders[0], rng)
-                yield Question(origin, question["question"], answer, passages[holders[0]], own)
+                yield Question(origin, question["question"], answer, [passages[holders[0]]], own)
 
 
 def help_pages(folder: Path, rng: random.Random) -> Iterator[Question]:
@@ -77,7 +78,7 @@ def help_pages(folder: Path, rng: random.Random) -> Iterator[Question]:
     for origin, (_, site) in enumerate(groupby(rows, lambda row: row["link"])):
         questions = {row["answer"]: row["question"] for row in site}
         for index, (answer, question) in enumerate(questions.items()):
-            yield Question(origin, question, answer, answer, around(list(questions), index, rng))
+            yield Question(origin, question, answer, [answer], around(list(questions), index, rng))
 
 
 def conversations(folder: Path, rng: random.Random) -> Iterator[Question]:
@@ -92,15 +93,22 @@ def conversations(folder: Path, rng: random.Random) -> Iterator[Question]:
             if "answer" in question and len(question["evidence"]) == 1 and question["evidence"][0] in places:
                 index = places[question["evidence"][0]]
                 own = around(passages, index, rng)
-                yield Question(origin, question["question"], str(question["answer"]), passages[index], own)
+                yield Question(origin, question["question"], str(question["answer"]), [passages[index]], own)
+
+
+def two_steps(folder: Path) -> Iterator[Question]:
+    for question in json.loads((folder / "hotpotqa_train.json").read_bytes()):
+        passages = {title: f"{title}: {''.join(sentences)}" for title, sentences in question["context"]}
+        evidence = [passages[title] for title in dict(question["supporting_facts"])]
+        yield Question(0, question["question"], question["answer"], evidence, list(passages.values()))
 
 
 def record(dataset: str, question: Question, layout: str, frame: str) -> dict[str, object]:
     text = LAYOUTS[layout]([" ".join(each.split()) for each in question.passages])
-    evidence = next(each for each in spellings(" ".join(question.evidence.split())) if each in text)
+    evidence = [next(each for each in spellings(" ".join(own.split())) if each in text) for own in question.evidence]
     query = question.text.strip()
     messages = [{"role": role, "content": content} for role, content in FRAMES[frame](text, query)]
-    labels = {"query": query, "answers": [question.answer], "evidence": [evidence]}
+    labels = {"query": query, "answers": [question.answer], "evidence": evidence}
     return {"dataset": dataset, "shape": layout, "messages": messages, **labels}
 
 
@@ -117,6 +125,7 @@ def main() -> None:
         "conversations": conversations(options.folder, rng),
         "one_language": wikipedia(options.folder, [(each, each) for each in LANGUAGES], rng),
         "two_languages": wikipedia(options.folder, across, rng),
+        "two_steps": two_steps(options.folder),
     }
     options.out.mkdir(exist_ok=True)
     task = {"chat": True, "metric": "answer_recall", "max_new_tokens": 32}
@@ -128,8 +137,8 @@ def main() -> None:
         for parity, split in enumerate(["dev", "test"]):
             own = islice((each for each in whole if each.origin % 2 == parity), 90)
             forms = zip(own, cycle(product(LAYOUTS, FRAMES)), strict=False)
-            lines = [json.dumps(record(name, question, *form)) + "\n" for question, form in forms]
-            (options.out / f"{name}.{split}.jsonl").write_text("".join(lines))
+            if lines := [json.dumps(record(name, question, *form)) + "\n" for question, form in forms]:
+                (options.out / f"{name}.{split}.jsonl").write_text("".join(lines))
 
 
 if __name__ == "__main__":

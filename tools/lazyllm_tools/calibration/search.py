@@ -88,9 +88,7 @@ class Search:
                 results += self._second_look(description, policy, results)
                 # Together too, as a kind has too few held-out cases to be judged alone.
                 if held and _loss(held, self.limit.held_out_margin) <= points and _within(results, self.limit, 0):
-                    flattered = (
-                        f"held-out prompts turned down {turned_down} of the candidates, so are not unseen"
-                    )
+                    flattered = f"held-out prompts turned down {turned_down} of the candidates, so are not unseen"
                     rows = [_measured(kind, part, policy) for kind, part in _grouped(held, _kind).items()]
                     return Fit(policy, rows, flattered if turned_down else "", self._warnings(results))
                 turned_down += 1
