@@ -70,14 +70,19 @@ class ScoreSelector:
         self.sound_drafts: int | None = None
         """A step's rows share its first row's selection. If a draft would have revived tokens, how many precede it."""
 
+    @property
+    def _selects(self) -> bool:
+        """In this step."""
+        return self._prefill or self._revive != 0
+
     def windows(self, layer: int) -> set[int]:
-        return self._scores.windows(layer) if self._prefill or self._revive != 0 else set()
+        return self._scores.windows(layer) if self._selects else set()
 
     def read(self, attention: AttentionView) -> None:
         self._scores.read(attention)
 
     def rank(self, stage: Stage, candidates: Indices) -> Array | None:
-        return self._scores.ranking(candidates) if self._prefill or self._revive != 0 else None
+        return self._scores.ranking(candidates) if self._selects else None
 
     def choose(self, stage: Stage, candidates: Indices, ranking: Indices | None, depth: Indices) -> Indices:
         """`depth` is how many layers each token has passed."""

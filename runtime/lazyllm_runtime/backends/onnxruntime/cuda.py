@@ -7,7 +7,7 @@ import onnxruntime as ort
 
 from lazyllm_runtime.backends.base import GPU_TUNING, Graph
 from lazyllm_runtime.backends.memory import Array, dtype_name
-from lazyllm_runtime.backends.onnxruntime.sessions import explaining_run_errors, open_session
+from lazyllm_runtime.backends.onnxruntime.sessions import explaining_run_errors, open_session, require_runnable
 from lazyllm_runtime.backends.paged.halves import HalvesBackend
 from lazyllm_runtime.backends.torch.attention import FusedPrefill
 from lazyllm_runtime.backends.torch.kernels import decode_attention, kernels_if_any
@@ -29,10 +29,8 @@ class OnnxRuntimeCudaBackend(HalvesBackend):
                 "this ONNX Runtime has no CUDA provider; the two packages overwrite each other, so run "
                 f"pip uninstall onnxruntime onnxruntime-gpu, then {_INSTALL}"
             )
-        if bundle.manifest.dtype == "bfloat16":
-            raise LazyLLMError("ONNX Runtime cannot run a bfloat16 bundle; use --backend torch, or another --dtype")
+        require_runnable(bundle)
         self.memory = memory = TorchMemory(require_device(device_name))
-        bundle.verify_files(".onnx", ".safetensors")
         self._bundle, launcher = bundle, kernels_if_any(memory, bundle.manifest.dtype)
         self._selection = selection_graphs(memory, launcher)
         self._run_options = ort.RunOptions()

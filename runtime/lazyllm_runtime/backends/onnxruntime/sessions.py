@@ -24,10 +24,14 @@ from lazyllm_runtime.errors import LazyLLMError
 CPU_PROVIDER = "CPUExecutionProvider"
 
 
-def prepare_cpu(bundle: Bundle) -> None:
+def require_runnable(bundle: Bundle) -> None:
     if bundle.manifest.dtype == "bfloat16":
         raise LazyLLMError("ONNX Runtime cannot run a bfloat16 bundle; use --backend torch, or another --dtype")
     bundle.verify_files(".onnx", ".safetensors")
+
+
+def prepare_cpu(bundle: Bundle) -> None:
+    require_runnable(bundle)
     _register_shared_arena()
 
 

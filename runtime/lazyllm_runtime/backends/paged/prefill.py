@@ -5,6 +5,7 @@ import numpy as np
 from lazyllm_plugins.paging import LayerSettings
 from lazyllm_runtime.backends.batch import Segment
 from lazyllm_runtime.backends.memory import Array, Memory
+from lazyllm_runtime.backends.paged.softmax import attention_probabilities
 from lazyllm_runtime.backends.slot_index import AttentionMetadata, visible_slots
 
 
@@ -53,14 +54,9 @@ class PrefillAttention:
         """queries [heads, rows, head_size], keys and values [kv_heads, slots, head_size], visible [rows, slots]"""
         grouped = queries.astype(np.float32).reshape(layer.kv_heads, -1, *queries.shape[1:])
         logits = layer.scale * (grouped @ keys.astype(np.float32)[:, None].mT)
-        logits = np.where(
-            visible, layer.softcap * np.tanh(logits / layer.softcap) if layer.softcap else logits, -np.inf
-        )
-        sinks = -np.inf if layer.sinks is None else layer.sinks.reshape(layer.kv_heads, -1, 1, 1)
-        peaks = np.maximum(logits.max(-1, keepdims=True), sinks)
-        weights = np.exp(logits - peaks)
-        totals = weights.sum(-1, keepdims=True) + np.exp(sinks - peaks)
-        return (weights @ values.astype(np.float32)[:, None] / totals).reshape(queries.shape)
+        sinks = None if layer.sinks is None else layer.sinks.reshape(layer.kv_heads, -1, 1)
+        weights = attention_probabilities(np, logits, visible, layer.softcap, sinks)
+        return (weights @ values.astype(np.float32)[:, None]).reshape(queries.shape)
 
 
 def _first_in_reach(metadata: AttentionMetadata, row: int, sliding_window: int) -> int:

@@ -8,6 +8,7 @@ from lazyllm_plugins.paging import PAGE_SLOTS, LayerSettings, Span, first_indice
 from lazyllm_runtime.backends.memory import Array, Memory
 from lazyllm_runtime.backends.paged.decode import Attend, DecodeAttention
 from lazyllm_runtime.backends.paged.slot_pool import SlotPool
+from lazyllm_runtime.backends.paged.softmax import attention_probabilities
 from lazyllm_runtime.backends.slot_index import HIDDEN, visible_slots
 
 _TILE = 64
@@ -85,17 +86,15 @@ class _Tiles:
         keys = self._wide(self._pool.by_head(kv_heads, head_size)[:, 0][self._places[column]])
         by_group = self._wide(queries[self._rows]).reshape(tiles, rows, kv_heads, -1, head_size).swapaxes(1, 2)
         logits = layer.scale * (by_group.reshape(tiles, kv_heads, -1, head_size) @ keys.swapaxes(1, 2).mT)
-        if layer.softcap:
-            logits = layer.softcap * xp.tanh(logits / layer.softcap)
-        visible = visible_slots(self._positions, self._key_positions[:, None], layer.sliding_window)
-        logits = xp.where(visible[:, None, :, None], logits.reshape(tiles, kv_heads, rows, -1, _TILE), -np.inf)
-        peaks = xp.amax(xp.amax(logits, -1)[self._span_tiles], 1)
-        sinks = None if layer.sinks is None else layer.sinks.reshape(kv_heads, 1, -1)
-        if sinks is not None:
-            peaks = xp.maximum(peaks, sinks)
-        weights = xp.exp(logits - peaks[self._owner][..., None])
-        totals = self._span_sums(weights.sum(-1)) + (0 if sinks is None else xp.exp(sinks - peaks))
-        return weights / totals[self._owner][..., None]
+        return attention_probabilities(
+            xp,
+            logits.reshape(tiles, kv_heads, rows, -1, _TILE),
+            visible_slots(self._positions, self._key_positions[:, None], layer.sliding_window)[:, None, :, None],
+            layer.softcap,
+            None if layer.sinks is None else layer.sinks.reshape(kv_heads, 1, -1),
+            lambda peaks: xp.amax(peaks[self._span_tiles], 1)[self._owner],
+            lambda sums: self._span_sums(sums)[self._owner],
+        )
 
     def _span_sums(self, by_tile: Array) -> Array:
         """Of an array with four axes. A product with a 0/1 matrix would spread one sequence's NaN to all."""
