@@ -4,8 +4,9 @@ A decode step reads every weight once, and every sequence's keys and values once
 """
 
 from lazyllm_plugins.paging import PAGE_SLOTS
-from lazyllm_runtime.backends.memory import KV_SHARE, round_up
+from lazyllm_runtime.backends.memory import round_up
 from lazyllm_runtime.cache.aux_cache import aux_rows
+from lazyllm_runtime.cache.kv_pool import KV_SHARE
 from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES
 
 GPU_BYTES, BYTES_A_SECOND = 80 * 2**30 - 2 * 10**9, 3.35e12

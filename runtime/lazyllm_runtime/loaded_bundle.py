@@ -10,6 +10,7 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.additions import REGISTERS, STREAMS, addition_role, read_addition
 from lazyllm_runtime.cache.kv_pool import MEGABYTE, KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
+from lazyllm_runtime.cache.prefixes import store_for
 from lazyllm_runtime.engine.engine import Engine
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.scheduler import Scheduler
@@ -103,6 +104,6 @@ def _bytes(megabytes: float) -> int:
 def _prefix_cache(backend: Backend, megabytes: float) -> PrefixCache:
     try:
         with backend.memory.active():
-            return PrefixCache(_bytes(megabytes), backend.manifest, backend.memory)
+            return PrefixCache(store_for(backend, _bytes(megabytes)))
     except MemoryError:
         raise LazyLLMError(f"not enough memory for a prefix cache of {megabytes:g} MB; make it smaller") from None

@@ -17,6 +17,11 @@ class KVCache(ABC):
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
 
+    @property
+    def shared_bytes(self) -> int:
+        """Of its slots that another sequence reads too."""
+        return 0
+
     @abstractmethod
     def pair(self, layer: int) -> tuple[Array, Array]:
         """Keys and values, each [1, kv_heads, capacity, head_size]. Ask again after any cache has grown."""

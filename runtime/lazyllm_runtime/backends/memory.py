@@ -15,10 +15,6 @@ Array = Any
 
 Indices = NDArray[np.int64]
 
-_DEFAULT_KV_BUDGET = 4 * 2**30
-KV_SHARE = 0.7
-"""Of a GPU's free memory. The slot pool may come to take all of it, beside activations and the Aux Caches."""
-
 
 class Memory:
     """Arrays on the host. TorchMemory puts them on a device."""
@@ -61,17 +57,9 @@ class Memory:
         """The minima and the maxima, stacked, on the host. It waits for the device too."""
         return np.stack([array.min(axis), array.max(axis)]).astype(np.float64)
 
-    def default_kv_budget(self, one_context: int) -> int:
-        """In bytes, once the model has loaded."""
-        free = self.free_bytes()
-        return max(_DEFAULT_KV_BUDGET, one_context) if free is None else int(KV_SHARE * free)
-
     def free_bytes(self) -> int | None:
         """Of a GPU. None on the host, which backs an array only as it fills."""
         return None
-
-    def empty_cache(self) -> None:
-        """Give what has been freed back to the device."""
 
     def active(self) -> AbstractContextManager[None]:
         """Wraps all work on the arrays."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.kv_cache import KVCache
-from lazyllm_runtime.backends.paged.cache import PagedCache
 from lazyllm_runtime.bundle.manifest import DTYPES
 from lazyllm_runtime.cache.aux_cache import AuxCache, aux_rows
 from lazyllm_runtime.errors import PromptTooLongError
@@ -16,6 +15,9 @@ from lazyllm_runtime.pruning.plan import Plan
 logger = logging.getLogger("lazyllm_runtime")
 
 MEGABYTE = 2**20
+_DEFAULT_HOST_BUDGET = 4 * 2**30
+KV_SHARE = 0.7
+"""Of a GPU's free memory. The slot pool may come to take all of it, beside activations and the Aux Caches."""
 _LARGEST_SHARE = 0.8
 """Of a GPU's free memory. The slot pool takes its last size at once, beside an eighth of that."""
 
@@ -36,14 +38,17 @@ class KVPool:
     """It takes no memory itself. A sequence reserves slots just before the step that fills them."""
 
     def __init__(self, backend: Backend, budget_bytes: int | None) -> None:
-        self._backend, self._shape = backend, backend.manifest.shape
+        self._backend, self._shape, self._slot_pool = backend, backend.manifest.shape, backend.slot_pool
+        if (free := backend.memory.free_bytes()) is not None and self._slot_pool:
+            free -= self._slot_pool.prefixes_budget
         if budget_bytes is None:
             context = self._rounded(self._shape.max_context)
-            budget_bytes = backend.memory.default_kv_budget(self._bytes(context * self._shape.layers, context))
-        elif (free := backend.memory.free_bytes()) is not None and budget_bytes > _LARGEST_SHARE * free:
+            one_context = self._bytes(context * self._shape.layers, context)
+            budget_bytes = max(_DEFAULT_HOST_BUDGET, one_context) if free is None else int(KV_SHARE * free)
+        elif free is not None and budget_bytes > _LARGEST_SHARE * free:
             budget_bytes = int(_LARGEST_SHARE * free)
             logger.warning("kv_cache_mb is lowered to %d, which this GPU has room for", budget_bytes // MEGABYTE)
-        self.budget_bytes, self._reserved_bytes, self._slot_pool = budget_bytes, 0, backend.slot_pool
+        self.budget_bytes, self._reserved_bytes = budget_bytes, 0
         if self._slot_pool:
             self._slot_pool.sequences_budget = budget_bytes
 
@@ -51,10 +56,6 @@ class KVPool:
     def shared_bytes(self) -> int:
         """Each sequence counts all its slots. This much of their sum is slots that were counted before."""
         return self._slot_pool.shared_bytes if self._slot_pool else 0
-
-    def shared_by(self, held: Allocation) -> int:
-        """The bytes of its slots that another sequence reads too."""
-        return held.kv_cache.shared_bytes if isinstance(held.kv_cache, PagedCache) else 0
 
     @property
     def used_bytes(self) -> int:

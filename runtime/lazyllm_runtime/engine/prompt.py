@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from lazyllm_runtime.backends.memory import Indices
-from lazyllm_runtime.cache.prefix_cache import CachedPrefix, Prefix, PrefixCache
+from lazyllm_runtime.cache.prefix_cache import PrefixCache
+from lazyllm_runtime.cache.prefixes import CachedPrefix, Prefix
 from lazyllm_runtime.pruning.plan import Plan
 from lazyllm_runtime.results import Logprob, Passage
 from lazyllm_runtime.text.alignment import aligned

@@ -36,8 +36,6 @@ class Scheduler:
 
     def __init__(self, backend: Backend, pool: KVPool, prefix_cache: PrefixCache | None, max_sequences: int) -> None:
         self.backend, self.pool, self.prefix_cache = backend, pool, prefix_cache
-        if prefix_cache and backend.slot_pool:
-            prefix_cache.keep_pages_of(backend.slot_pool)
         self.observer = UNOBSERVED
         self._runner, self.max_sequences = Runner(backend), max_sequences
         self.waiting: list[Entry] = []
@@ -139,7 +137,7 @@ class Scheduler:
         return leaving
 
     def _shared_by(self, entry: Entry) -> int:
-        return self.pool.shared_by(entry.sequence.caches) if entry.sequence else 0
+        return entry.sequence.caches.kv_cache.shared_bytes if entry.sequence else 0
 
     def _fit(self, entries: list[Entry], shared_bytes: int) -> bool:
         wanted = 0

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.bundle.tensor_files import lay_out
-from lazyllm_runtime.cache.prefix_cache import CachedPrefix
+from lazyllm_runtime.cache.prefixes import CachedPrefix
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.rag.documents import DOCUMENT_END, Documents, Layout
 from lazyllm_runtime.rag.superposition import DEFAULT_PREAMBLE

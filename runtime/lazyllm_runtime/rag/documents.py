@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.cache.prefix_cache import CachedPrefix
+from lazyllm_runtime.cache.prefixes import CachedPrefix
 from lazyllm_runtime.cache.recent import Recent
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.rag.bm25 import WordIndex, search_terms

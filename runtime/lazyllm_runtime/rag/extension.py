@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.cache.prefix_cache import CachedPrefix
+from lazyllm_runtime.cache.prefixes import CachedPrefix
 from lazyllm_runtime.engine.engine import Engine
 from lazyllm_runtime.engine.forward import ForwardPass
 from lazyllm_runtime.engine.prompt import PlannedPrompt

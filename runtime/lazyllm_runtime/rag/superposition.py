@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.cache.prefix_cache import CachedPrefix
+from lazyllm_runtime.cache.prefixes import CachedPrefix
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.rag.documents import DOCUMENT_END, Collection, Documents, require_room

@@ -36,7 +36,6 @@ class PagedCache(KVCache):
 
     @property
     def shared_bytes(self) -> int:
-        """Of its pages that another sequence reads too."""
         return self._pool.page_bytes * int(np.count_nonzero(self._pool.readers[self._pages] > 1))
 
     def pair(self, layer: int) -> tuple[Array, Array]:

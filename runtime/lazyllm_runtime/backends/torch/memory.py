@@ -68,12 +68,8 @@ class TorchMemory(Memory):
     def free_bytes(self) -> int | None:
         if self.device.type != "cuda":
             return None
-        self.empty_cache()  # Or what torch keeps of earlier models would count as used.
+        torch.cuda.empty_cache()  # Or what torch keeps of earlier models would count as used.
         return torch.cuda.mem_get_info(self.device)[0]
-
-    def empty_cache(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
 
     def address(self, array: Array) -> int:
         # data_ptr() is null for an empty slice, which TensorRT refuses.

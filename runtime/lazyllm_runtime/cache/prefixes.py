@@ -1,0 +1,119 @@
+"""Tokens that are kept outside any sequence, and where the prefix cache puts them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from lazyllm_plugins.paging import PAGE_SLOTS
+from lazyllm_runtime.backends.base import Backend
+from lazyllm_runtime.backends.kv_cache import KVCache
+from lazyllm_runtime.backends.memory import Array
+from lazyllm_runtime.backends.paged.cache import PagedCache, SharedSlots
+from lazyllm_runtime.backends.paged.slot_pool import SlotPool
+from lazyllm_runtime.bundle.manifest import DTYPES
+from lazyllm_runtime.cache.kv_pool import Allocation
+
+
+@dataclass(frozen=True)
+class CachedPrefix:
+    """Consecutive prompt tokens that have passed the first stage, kept outside any sequence."""
+
+    keys_and_values: Array
+    """[layers, 2, kv_heads, tokens, head_size], on the device or the host."""
+    states: Array | None = None
+    """[tokens, hidden] None if no layer follows."""
+
+    def __len__(self) -> int:
+        return int(self.keys_and_values.shape[3])
+
+    def first(self, count: int) -> "CachedPrefix":
+        return CachedPrefix(self.keys_and_values[:, :, :, :count], None if self.states is None else self.states[:count])
+
+    def load_into(self, cache: KVCache, layers: range, first_slot: int) -> None:
+        cache.write(layers, first_slot, self.keys_and_values)
+
+
+@dataclass(frozen=True)
+class SharedPrefix:
+    """Likewise, with its keys and values left in the slot pool."""
+
+    shared: SharedSlots
+    states: Array | None
+
+    def __len__(self) -> int:
+        return len(self.shared.slots)
+
+    def first(self, count: int) -> "SharedPrefix":
+        return SharedPrefix(self.shared.first(count), None if self.states is None else self.states[:count])
+
+    def load_into(self, cache: KVCache, layers: range, first_slot: int) -> None:
+        assert isinstance(cache, PagedCache) and first_slot == self.shared.slots.start
+        cache.share(layers, self.shared)
+
+
+Prefix = CachedPrefix | SharedPrefix
+
+
+class PrefixStore(ABC):
+    """The prefix cache decides what is kept, and gives each prefix a place in the budget."""
+
+    page_slots = 1
+    """It keeps slots in multiples of this."""
+
+    def __init__(self, backend: Backend, budget_bytes: int) -> None:
+        self.manifest, self._memory = backend.manifest, backend.memory
+        self.size = budget_bytes // DTYPES[backend.manifest.dtype].itemsize
+        """In numbers, like a place."""
+
+    @abstractmethod
+    def keep(self, layers: int, tokens: range, caches: Allocation, place: range) -> Prefix: ...
+
+    def forget(self, prefix: Prefix) -> None:  # noqa: B027 - optional
+        pass
+
+
+class CopyStore(PrefixStore):
+    """Copies, in one array of the whole budget, which never fragments the heap. The host backs it only as it fills."""
+
+    def __init__(self, backend: Backend, budget_bytes: int) -> None:
+        super().__init__(backend, budget_bytes)
+        self._numbers = self._memory.empty((self.size,), self.manifest.dtype)
+
+    def keep(self, layers: int, tokens: range, caches: Allocation, place: range) -> CachedPrefix:
+        shape, numbers, count = self.manifest.shape, self._numbers[place.start : place.stop], len(tokens)
+        in_caches = 2 * layers * shape.kv_heads * count * shape.head_size
+        keys_and_values, states = numbers[:in_caches].reshape(layers, 2, shape.kv_heads, count, -1), None
+        caches.kv_cache.read(range(layers), tokens, keys_and_values)
+        if layers < shape.layers:
+            states = numbers[in_caches:].reshape(count, -1)
+            states[:] = caches.aux_cache.states[tokens.start : tokens.stop]
+        return CachedPrefix(keys_and_values, states)
+
+
+class PageStore(PrefixStore):
+    """A prefix keeps the pages of the sequence that made it."""
+
+    page_slots = PAGE_SLOTS
+
+    def __init__(self, backend: Backend, budget_bytes: int, slot_pool: SlotPool) -> None:
+        super().__init__(backend, budget_bytes)
+        if (free := self._memory.free_bytes()) is not None and budget_bytes > free:
+            raise MemoryError
+        self._slot_pool, slot_pool.prefixes_budget = slot_pool, budget_bytes
+
+    def keep(self, layers: int, tokens: range, caches: Allocation, place: range) -> SharedPrefix:
+        assert isinstance(caches.kv_cache, PagedCache)
+        shape, shared, states = self.manifest.shape, caches.kv_cache.shared(range(layers), tokens), None
+        if layers < shape.layers:  # The sequence overwrites its own.
+            states = self._memory.empty((len(tokens), shape.hidden_size), self.manifest.dtype)
+            states[:] = caches.aux_cache.states[tokens.start : tokens.stop]
+        self._slot_pool.keep(shared.pages)
+        return SharedPrefix(shared, states)
+
+    def forget(self, prefix: Prefix) -> None:
+        assert isinstance(prefix, SharedPrefix)
+        self._slot_pool.forget(prefix.shared.pages)
+
+
+def store_for(backend: Backend, budget_bytes: int) -> PrefixStore:
+    pool = backend.slot_pool
+    return PageStore(backend, budget_bytes, pool) if pool else CopyStore(backend, budget_bytes)
