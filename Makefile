@@ -19,8 +19,9 @@ demo: engines/manifest.json
 	$(BIN)/python samples/demo.py engines/
 
 # Two processes, whose torch threads would otherwise fight over the cores.
+# Where bytecode is not written, as in many images, every command that a test starts compiles torch again.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 ORT_DISABLE_TELEMETRY=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 ORT_DISABLE_TELEMETRY=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
