@@ -2,16 +2,13 @@
 
 import os
 import shutil
-from functools import cache
 from itertools import product
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx import parser
 
 from lazyllm_plugins import cpu_operators
 from lazyllm_runtime import LLM
@@ -20,31 +17,15 @@ from lazyllm_runtime.bundle.quantisation import dequantise, quantise
 from lazyllm_runtime.bundle.w8a8 import rotation
 from tests.checkpoints import random_prompt
 from tests.engines import backend_of, record_calls
+from tests.plugins.operators import BUILDS, LIBRARY, QUANTISE, needs_operators, session
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
-LIBRARY = cpu_operators.operator_library(16)
-pytestmark = pytest.mark.skipif(not LIBRARY, reason="needs g++ and an x86 with AVX2")
-BUILDS = [(16, None), (80, "haswell")]
+pytestmark = needs_operators
 FLOATS = "queries", "keys", "values", "key_cache", "value_cache", "positions", "key_positions", "settings"
 ATTEND = (
     f"({', '.join(f'float[] {name}' for name in FLOATS)}, int64[] segments) => (float[] context)"
     f"{{ context = lazyllm.cpu.Attend({', '.join(FLOATS)}, segments) }}"
 )
-QUANTISE = (
-    "(float[] rows, float[] smoothing) => (uint8[] codes, float[] steps)"
-    "{ codes, steps = lazyllm.cpu.QuantiseRows(rows, smoothing) }"
-)
-
-
-@cache
-def session(graph, build):
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 2, 4
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    library = cpu_operators.build(*build) if build[1] else cpu_operators.operator_library(build[0])
-    options.register_custom_ops_library(str(library))
-    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "lazyllm.cpu": 1]> graph {graph}')
-    return ort.InferenceSession(model.SerializeToString(), options)
 
 
 def attention_inputs(head_size, lengths, group=3, window=0, integers=False, seed=0):

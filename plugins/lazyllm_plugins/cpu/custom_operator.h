@@ -16,8 +16,8 @@ using Status = void*;  // Null for success.
 enum Function {
   CreateStatus = 0, CreateCustomOpDomain = 26, CustomOpDomain_Add = 27, AddCustomOpDomain = 28,
   GetTensorMutableData = 51, GetDimensionsCount = 61, GetDimensions = 62, GetTensorTypeAndShape = 65,
-  KernelContext_GetInput = 90, KernelContext_GetOutput = 91, ReleaseTensorTypeAndShapeInfo = 99,
-  KernelContext_ParallelFor = 274,
+  KernelContext_GetOutputCount = 89, KernelContext_GetInput = 90, KernelContext_GetOutput = 91,
+  ReleaseTensorTypeAndShapeInfo = 99, KernelContext_ParallelFor = 274,
 };
 
 struct ApiBase { void* const* (*table_of_version)(uint32_t); };
@@ -83,6 +83,12 @@ struct Context {
     return data<Element>(value);
   }
 
+  size_t output_count() const {
+    size_t count;
+    check(call(KernelContext_GetOutputCount, handle, &count));
+    return count;
+  }
+
   // On the session's own threads.
   template <typename Job>
   void operator()(size_t count, Job job) const {
@@ -118,8 +124,9 @@ struct Operator {
   size_t (*output_count)(Self) = [](Self self) { return self->description.outputs.size(); };
   void* old_compute = nullptr;
   void (*destroy_kernel)(Self) = [](Self) {};
-  int (*input_characteristic)(Self, size_t) = zero, (*output_characteristic)(Self, size_t) = zero;  // Required.
-  int (*input_memory)(Self, size_t) = zero;                                                         // The default.
+  int (*input_characteristic)(Self, size_t) = zero;                                       // Required.
+  int (*output_characteristic)(Self, size_t) = [](Self, size_t index) { return int(index > 0); };  // Or optional.
+  int (*input_memory)(Self, size_t) = zero;                                               // The default.
   void* variadic_arguments[4] = {};
   Status (*create_kernel)(Self, void*, void*, Self*) = [](Self self, void*, void*, Self* kernel) -> Status {
     *kernel = self;

@@ -21,9 +21,8 @@ inline void rotate(const float* row, const float* smoothing, Floats (&block)[VEC
       }
 }
 
-// Writes codes with a zero point of 128, and returns their step. Rotating twice is cheaper than keeping the row.
-inline float quantise(const float* row, const float* smoothing, int64_t columns, uint8_t* codes) {
-  typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+// Writes codes, and returns their step. Rotating twice is cheaper than keeping the row.
+inline float quantise(const float* row, const float* smoothing, int64_t columns, uint8_t* codes, int zero_point) {
   Floats block[VECTORS], peaks = broadcast(1e-20f), not_finite{};
   for (int64_t column = 0; column < columns; column += BLOCK) {
     rotate(row + column, smoothing + column, block);
@@ -33,10 +32,8 @@ inline float quantise(const float* row, const float* smoothing, int64_t columns,
   const float peak = largest(peaks) + total(not_finite), factor = 127 / peak;
   for (int64_t column = 0; column < columns; column += BLOCK) {
     rotate(row + column, smoothing + column, block);
-    for (int vector = 0; vector < VECTORS; ++vector) {
-      const Bytes narrow = __builtin_convertvector(rounded(block[vector] * factor) + 128, Bytes);
-      std::memcpy(codes + column + vector * LANES, &narrow, sizeof narrow);
-    }
+    for (int vector = 0; vector < VECTORS; ++vector)
+      store_low_bytes(codes + column + vector * LANES, rounded(block[vector] * factor) + zero_point);
   }
   return peak / (127 * 8);
 }

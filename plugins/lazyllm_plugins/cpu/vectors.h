@@ -30,6 +30,19 @@ inline Ints rounded(Floats values) { return (Ints)WIDEST(cvtps_epi32)(values); }
 inline Floats as_floats(Floats values) { return values; }
 inline Floats as_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+#ifdef __AVX512BW__
+inline Ints load_bytes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)); }
+inline bool any(Ints values) { return _mm512_test_epi32_mask((Register)values, (Register)values); }
+inline void store_low_bytes(void* to, Ints values) { _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((Register)values)); }
+#else
+inline Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+inline bool any(Ints values) { return !_mm256_testz_si256((Register)values, (Register)values); }
+inline void store_low_bytes(void* to, Ints values) {
+  const Register halves = _mm256_shuffle_epi8((Register)values, _mm256_set1_epi32(0x0c080400));
+  _mm_storel_epi64((__m128i*)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
+#endif
+
 inline Ints lane_numbers() {
   Ints numbers{};
   for (int lane = 0; lane < LANES; ++lane) numbers[lane] = lane;
@@ -94,4 +107,9 @@ inline Floats power_of_two(Floats exponents) {
   const Floats power =
       1 + x * (0.69314698f + x * (0.24022242f + x * (0.05550734f + x * (0.00967151f + x * 0.00132647f))));
   return exponents > -40 ? (Floats)((Ints)power + (whole << 23)) : Floats{};
+}
+
+inline Floats silu(Floats values) {
+  const Floats small = power_of_two(magnitude(values) * -1.44269504f);
+  return values * (values < 0 ? small : broadcast(1.0f)) / (1 + small);
 }

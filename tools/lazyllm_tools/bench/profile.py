@@ -14,9 +14,11 @@ import numpy as np
 import onnxruntime as ort
 from onnx import numpy_helper, parser
 
+from lazyllm_plugins.panels import MATMUL_NODES
 from lazyllm_runtime import Policy
 from lazyllm_runtime.backends.onnxruntime.joined import JoinedBackend
 from lazyllm_runtime.backends.onnxruntime.joined_graph import HEAD_NODE
+from lazyllm_runtime.backends.onnxruntime.native_matmuls import GATED
 from lazyllm_runtime.backends.onnxruntime.sessions import session_options
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.observer import Observer
@@ -24,7 +26,7 @@ from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
 from lazyllm_tools.bench.worker import in_worker
 
-_MATMULS = "MatMul", "FusedMatMul", "Gemm", "MatMulNBits", "MatMulIntegerToFloat"
+_MATMULS = "MatMul", "FusedMatMul", "Gemm", "MatMulNBits", "MatMulIntegerToFloat", *MATMUL_NODES.values()
 _ATTENTIONS = "GroupQueryAttention", "Attend"
 _SIDE = 2048
 
@@ -129,8 +131,9 @@ def _profile(total_s: float, selection_s: float, trace: Sequence[dict[str, Any]]
         details = kernel["args"]
         microseconds[details["op_name"]] += kernel["dur"]
         if details["op_name"] in _MATMULS:
-            (rows,), (result,) = details["input_type_shape"][0].values(), details["output_type_shape"][0].values()
-            operations += 2 * rows[-1] * math.prod(result)
+            (rows,), shapes = details["input_type_shape"][0].values(), details["output_type_shape"]
+            results = sum(math.prod(shape) for each in shapes for shape in each.values())
+            operations += 2 * rows[-1] * results * (1 + (GATED in kernel["name"]))
     kernels_s = microseconds.total() / 1e6
     products_s, attention_s = (sum(microseconds[name] for name in names) / 1e6 for names in (_MATMULS, _ATTENTIONS))
     others_s, overhead_s = kernels_s - products_s - attention_s, total_s - kernels_s - selection_s

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
+from lazyllm_plugins.panels import has_faster_stock_matmuls
 from lazyllm_runtime.backends.onnxruntime.integer_matmuls import use_integer_matmuls
 from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention, domains
 from lazyllm_runtime.backends.onnxruntime.native_experts import EXPERT_NODES, use_native_experts
@@ -90,7 +91,8 @@ def join(
         for name in CACHES:
             types[name] = _types(layer.graph)[name]
             types[name].tensor_type.shape.dim[0].dim_param = "lanes"
-        pack_matmuls(layer.graph)
+        if not (native and manifest.runs_as == "int4" and manifest.dtype == "float32") or has_faster_stock_matmuls():
+            pack_matmuls(layer.graph)  # Otherwise native_matmuls.py does more.
         use_integer_matmuls(layer.graph, native)
         if native and manifest.dtype == "float32":
             use_native_experts(layer.graph)

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ _REPACKED_TYPES = TensorProto.FLOAT, TensorProto.UINT8, TensorProto.INT8
 _CACHE_LINE = 64
 
 
-def unpacked_weights(folder: Path, graph: GraphProto) -> dict[str, OrtValue]:
+def unpacked_weights(folder: Path, graph: GraphProto, left_out: Collection[str]) -> dict[str, OrtValue]:
     """Read into memory. The others are matrices, which ONNX Runtime repacks into memory of its own."""
     other_uses = Counter(
         name
@@ -33,16 +33,13 @@ def unpacked_weights(folder: Path, graph: GraphProto) -> dict[str, OrtValue]:
     )
     found = {}
     for tensor in graph.initializer:
-        if tensor.external_data and (other_uses[tensor.name] or tensor.data_type not in _REPACKED_TYPES):
-            (location,) = (entry.value for entry in tensor.external_data if entry.key == "location")
-            content = _read(folder / location, external_span(tensor))
+        is_unpacked = other_uses[tensor.name] or tensor.data_type not in _REPACKED_TYPES
+        if tensor.external_data and is_unpacked and tensor.name not in left_out:
             if tensor.data_type == TensorProto.INT4:  # No array has that layout.
-                tensor.CopyFrom(
-                    helper.make_tensor(tensor.name, tensor.data_type, tensor.dims, content.tobytes(), raw=True)
-                )
+                content = _read(folder, tensor).tobytes()
+                tensor.CopyFrom(helper.make_tensor(tensor.name, tensor.data_type, tensor.dims, content, raw=True))
             else:
-                array = content.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
-                found[tensor.name] = OrtValue.ortvalue_from_numpy(array)
+                found[tensor.name] = OrtValue.ortvalue_from_numpy(read_tensor(folder, tensor))
     return found
 
 
@@ -50,11 +47,20 @@ def experts_weights(graph: GraphProto) -> set[str]:
     return {name for node in _every_node(graph) if node.op_type in EXPERT_NODES for name in node.input[3:]}
 
 
-def _read(path: Path, span: range) -> NDArray[np.uint8]:
-    """To the start of a cache line, since a kernel may read it where it lies."""
-    room = np.empty(len(span) + _CACHE_LINE, np.uint8)
-    content = room[-room.ctypes.data % _CACHE_LINE :][: len(span)]
-    with path.open("rb") as file:
+def read_tensor(folder: Path, tensor: TensorProto) -> Array:
+    return _read(folder, tensor).view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """From the start of a cache line, since a kernel may read them where they lie."""
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % _CACHE_LINE :][:size]
+
+
+def _read(folder: Path, tensor: TensorProto) -> NDArray[np.uint8]:
+    (location,) = (entry.value for entry in tensor.external_data if entry.key == "location")
+    content = aligned_bytes(len(span := external_span(tensor)))
+    with (folder / location).open("rb") as file:
         file.seek(span.start)
         return content[: file.readinto(content.data)]
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -12,9 +12,11 @@ import onnx
 import onnxruntime as ort
 from google.protobuf.message import DecodeError
 
+from lazyllm_plugins.panels import has_faster_stock_matmuls
 from lazyllm_runtime.backends.base import Graph
 from lazyllm_runtime.backends.memory import Array
 from lazyllm_runtime.backends.onnxruntime.halves import part_of
+from lazyllm_runtime.backends.onnxruntime.native_matmuls import NativeMatmuls
 from lazyllm_runtime.backends.onnxruntime.nodes import allow_any_capacity
 from lazyllm_runtime.backends.onnxruntime.private_weights import EmbeddingTable, experts_weights, unpacked_weights
 from lazyllm_runtime.bundle import Bundle
@@ -116,18 +118,21 @@ def open_model(
     threads: int | None,
     provider: Any,
     trace_prefix: Path | None = None,
-    operators: Iterable[Path | None] = (),
+    operators: Sequence[Path | None] = (),
 ) -> ort.InferenceSession:
     options = session_options(threads)
-    for library in filter(None, operators):
-        options.register_custom_ops_library(str(library))
+    for each in filter(None, operators):
+        options.register_custom_ops_library(str(each))
+    library = operators[0] if operators and all(operators) and not has_faster_stock_matmuls() else None
     if trace_prefix:
         options.enable_profiling, options.profile_file_prefix = True, str(trace_prefix)
     with bundle.readable_weights({entry.value for entry in _locations(model)}) as folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         try:
-            copied = unpacked_weights(folder, model.graph) if provider == CPU_PROVIDER else {}
+            packed = NativeMatmuls(model.graph, library).packed(folder, threads) if library else {}
+            copied = unpacked_weights(folder, model.graph, packed) if provider == CPU_PROVIDER else {}
             lent = {name: copied.pop(name) for name in experts_weights(model.graph) & copied.keys()}
+            lent |= {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in packed.items()}
             options.add_external_initializers(list(copied), list(copied.values()))
             for name, value in lent.items():  # They are most of a model, so they must not be held twice.
                 options.add_initializer(name, value)
