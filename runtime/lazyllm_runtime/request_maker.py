@@ -1,7 +1,6 @@
 """Turn a prompt and its options into generations that the engine can run."""
 
 import hashlib
-import os
 import reprlib
 import threading
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.decoding.decoder import Decoder
 from lazyllm_runtime.decoding.grammar import compile_grammar
 from lazyllm_runtime.engine.generation import Generation
-from lazyllm_runtime.engine.prompt import PlannedPrompt
+from lazyllm_runtime.engine.prompt import SALT_BITS, PlannedPrompt
 from lazyllm_runtime.engine.request import check_cancelled
 from lazyllm_runtime.errors import OptionError, blaming, require_integer
 from lazyllm_runtime.loaded_bundle import LoadedBundle
@@ -31,8 +30,6 @@ from lazyllm_runtime.text.tools import tool_use
 
 MAX_ANSWERS = 128
 _NOT_WITH_DOCUMENTS = *ChatOptions.__annotations__, "query"
-_SALT_KEY = os.urandom(16)
-"""So that nobody can search for a salt that collides with another's."""
 
 
 class RequestMaker:
@@ -153,5 +150,5 @@ def _salt(text: object) -> int:
         return 0
     if not isinstance(text, str) or not text:
         raise OptionError(f"cache_salt must be a string, and not empty, not {reprlib.repr(text)}", "cache_salt")
-    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=5, key=_SALT_KEY).digest()
-    return int.from_bytes(digest) >> 1 or 1
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest) >> (256 - SALT_BITS)

@@ -1,6 +1,6 @@
 """All that a sequence starts from, so that it can be started again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,9 @@ from lazyllm_runtime.results import Logprob, Passage
 from lazyllm_runtime.text.alignment import aligned
 from lazyllm_runtime.vision.registers import VisualLayout
 
+_PART_BITS = 39
+SALT_BITS = 4 * _PART_BITS
+
 
 @dataclass(frozen=True)
 class PlannedPrompt:
@@ -29,7 +32,7 @@ class PlannedPrompt:
     prefixes: Sequence[CachedPrefix] = ()
     """With `positions`, the start of the prompt, already computed."""
     salt: int = 0
-    """Prompts share a cached prefix only if they have the same. Under 2**39."""
+    """Prompts share a cached prefix only if they have the same. Under 2**SALT_BITS."""
     computes_every_token: bool = False
     """So it takes nothing from the prefix cache."""
     visual: VisualLayout | None = None
@@ -72,8 +75,12 @@ class PlannedPrompt:
         return np.append(given, given[-1] + 1 + np.arange(self.plan.decode_steps)).astype(np.float32)
 
     def salted(self, token_ids: Indices) -> Indices:
-        """As the prefix cache knows them. A vocabulary has at most 2**24."""
-        return token_ids + (self.salt << 24)
+        """As the prefix cache knows them, from the prompt's start. A vocabulary has at most 2**24.
+
+        Each token has room for a part of the salt. One could search for a salt that shares a part, but not for two.
+        """
+        parts = [(self.salt >> shift) % 2**_PART_BITS << 24 for shift in range(0, SALT_BITS, _PART_BITS)]
+        return token_ids + np.array(parts, np.int64)[np.arange(len(token_ids)) % len(parts)]
 
     def shareable_ids(self) -> Indices:
         """The start of the prompt on which the first stage does what it would under any other policy, salted."""
@@ -82,7 +89,7 @@ class PlannedPrompt:
         sparse, keys = self.plan.sparse_segments(len(self.token_ids)), self.salted(self.token_ids)
         return (self.visual.keyed(keys) if self.visual else keys)[: sparse.start if sparse else None]
 
-    def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Sequence[Prefix]:
+    def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Iterable[Prefix]:
         if self.positions is not None or prefix_cache is None:
             return self.prefixes
         return prefix_cache.find(self.plan.stages[0].layers.stop, self._reusable_ids())

@@ -81,7 +81,7 @@ class VisualLayout:
         """For the prefix cache. Every picture has the same placeholders, and adapted states are no plain ones."""
         keys = salted_ids.copy()
         for tile in self.tiles:
-            keys[tile.tokens.start : tile.tokens.stop] ^= tile.digest
+            keys[tile.tokens.start : tile.tokens.stop] ^= np.frombuffer(tile.digest, np.int64) & (2**62 - 1)
         keys[: self.adapted_stop] = ~keys[: self.adapted_stop]
         return keys
 

@@ -1,7 +1,6 @@
 """A prompt's token ids, together with the tiles that its placeholders stand for."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +14,6 @@ from lazyllm_runtime.vision.images import MAX_PIXELS, Picture
 from lazyllm_runtime.vision.tiling import Pixels, Size, grid_of, placeholders, tiles_of
 
 MAX_PROMPT_PIXELS = 4 * MAX_PIXELS
-_DIGEST_KEY = os.urandom(16)
-"""So that nobody can search for a picture that the prefix cache takes for another."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +26,9 @@ class Tile:
     """[tokens, hidden] From a caller that has run the encoder already."""
 
     @cached_property
-    def digest(self) -> int:
-        """Of 62 bits."""
-        return int.from_bytes(hashlib.blake2b(self.pixels.tobytes(), digest_size=8, key=_DIGEST_KEY).digest()) >> 2
+    def digest(self) -> bytes:
+        """Eight bytes for each token, so that nobody can search for a picture that is taken for another."""
+        return hashlib.shake_128(self.pixels.tobytes()).digest(8 * len(self.tokens))
 
 
 class VisualPrompt(list[int]):
