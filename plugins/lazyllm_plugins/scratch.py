@@ -36,9 +36,9 @@ def scratch_folder(parent: Path | None = None) -> AbstractContextManager[Path]:
 
 
 @contextmanager
-def replacement(path: Path) -> Iterator[BinaryIO]:
-    """`path` gets the whole of what is written and keeps its mode, or stays as it was."""
-    with _temporary(path.parent, f".{_NAME}", Path.touch) as partial, partial.open("wb") as file:
+def replacement(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """`path` gets the whole of what is written and keeps its mode, or stays as it was. A new file gets `mode`."""
+    with _temporary(path.parent, f".{_NAME}", lambda new: new.touch(mode)) as partial, partial.open("wb") as file:
         with suppress(FileNotFoundError):
             shutil.copymode(path, partial)
         yield file

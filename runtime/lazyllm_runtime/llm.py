@@ -12,7 +12,7 @@ from typing import Self, Unpack, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, EngineSettings
+from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, DEFAULT_PREFIX_CACHE_DIR_MB, EngineSettings
 from lazyllm_runtime.errors import LazyLLMError, RequestCancelledError, require_integer
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.options import ChatOptions, MoreOptions, RequestOptions, require_known
@@ -42,6 +42,8 @@ class LLM:
         special_tokens_in_messages: bool = False,
         documents_cache_mb: float = 0,
         documents_cache: str | os.PathLike[str] | None = None,
+        prefix_cache_dir: str | os.PathLike[str] | None = None,
+        prefix_cache_dir_mb: float = DEFAULT_PREFIX_CACHE_DIR_MB,
     ) -> None:
         """`path` is a bundle's folder, or its id on the Hub."""
         settings = EngineSettings(
@@ -54,12 +56,14 @@ class LLM:
             special_tokens_in_messages,
             documents_cache_mb,
             documents_cache,
+            prefix_cache_dir,
+            prefix_cache_dir_mb,
         )
         self._model = Model.load(path, settings)
 
     def close(self) -> None:
         """Cancel every request, and free the model. Later requests raise."""
-        self._model.engine.close()
+        self._model.close()
 
     def __enter__(self) -> Self:
         return self

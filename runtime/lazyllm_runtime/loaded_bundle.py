@@ -1,6 +1,7 @@
 """The parts of a loaded bundle that requests are made from."""
 
 import logging
+from pathlib import Path
 
 from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_runtime.backends.base import Backend
@@ -8,6 +9,7 @@ from lazyllm_runtime.backends.choice import choose_backend
 from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.additions import REGISTERS, STREAMS, addition_role, read_addition
+from lazyllm_runtime.cache.disk_prefix_cache import DiskPrefixCache
 from lazyllm_runtime.cache.kv_pool import MEGABYTE, KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.cache.prefixes import store_for
@@ -47,7 +49,8 @@ class LoadedBundle:
         """`replans` says that the same prompts will be planned again, as a prefix cache also does."""
         self.manifest, self.encoder = bundle.manifest, PromptEncoder(bundle, settings.special_tokens_in_messages)
         self.end_token_ids = self.encoder.end_token_ids
-        prefix_cache = _prefix_cache(backend, settings.prefix_cache_mb) if settings.prefix_cache_mb else None
+        prefix_cache = _prefix_cache(backend, settings)
+        self._prefix_files = prefix_cache.files if isinstance(prefix_cache, DiskPrefixCache) else None
         # After the prefix cache, whose memory is then not counted as free.
         pool = KVPool(backend, None if settings.kv_cache_mb is None else _bytes(settings.kv_cache_mb))
         self.engine = Engine(Scheduler(backend, pool, prefix_cache, settings.max_sequences))
@@ -68,6 +71,11 @@ class LoadedBundle:
         scorer = MeaningScorer(self.reranker, replans or bool(prefix_cache)) if self.reranker else WordScorer()
         self.planner = Planner(scorer, self.encoder.tokenizer, self.manifest.shape, self.registers)
         self._told: set[str] = set()
+
+    def close(self) -> None:
+        self.engine.close()
+        if self._prefix_files:
+            self._prefix_files.flush()
 
     def policy(self, policy: PolicyLike | None) -> Policy:
         if policy is not None:
@@ -101,9 +109,15 @@ def _bytes(megabytes: float) -> int:
     return int(min(megabytes, 2**40) * MEGABYTE)
 
 
-def _prefix_cache(backend: Backend, megabytes: float) -> PrefixCache:
+def _prefix_cache(backend: Backend, settings: EngineSettings) -> PrefixCache | None:
+    megabytes, folder = settings.prefix_cache_mb, settings.prefix_cache_dir
+    if not megabytes and folder is None:
+        return None
     try:
         with backend.memory.active():
-            return PrefixCache(store_for(backend, _bytes(megabytes)))
+            store = store_for(backend, _bytes(megabytes))
+            if folder is None:
+                return PrefixCache(store)
+            return DiskPrefixCache(store, backend, Path(folder).absolute(), _bytes(settings.prefix_cache_dir_mb))
     except MemoryError:
         raise LazyLLMError(f"not enough memory for a prefix cache of {megabytes:g} MB; make it smaller") from None

@@ -1,6 +1,7 @@
 """What earlier prompts left that does not depend on any selection: the layers up to the first cut."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from lazyllm_runtime.cache.kv_pool import Allocation
 from lazyllm_runtime.cache.prefixes import Prefix, PrefixStore
 
 _MAX_ENTRIES = 256
-_FEWEST_TOKENS = 8
+FEWEST_TOKENS = 8
 
 
 @dataclass(eq=False)
@@ -51,7 +52,7 @@ class PrefixCache:
         while self._entries:
             self._evict()
 
-    def find(self, layers: int, token_ids: Indices) -> list[Prefix]:
+    def find(self, layers: int, token_ids: Indices) -> Iterable[Prefix]:
         """The longest start of `token_ids` that is known to have passed `layers`, in order."""
         chain, stop = self._longest(layers, token_ids)
         prefixes = []
@@ -77,7 +78,7 @@ class PrefixCache:
         chain, start = self._longest(layers, token_ids)
         width, page = _numbers_a_token(self._shape, layers), self._store.page_slots
         count = min(len(token_ids) - start, max(map(len, self._gaps(chain))) // width // page * page - start % page)
-        if count < _FEWEST_TOKENS or len(chain) == _MAX_ENTRIES:
+        if count < FEWEST_TOKENS or len(chain) == _MAX_ENTRIES:
             return
         size = round_up(start % page + count, page) * width
         while max(map(len, self._gaps(self._entries))) < size or len(self._entries) == _MAX_ENTRIES:

@@ -50,7 +50,29 @@ class SharedPrefix:
         cache.share(layers, self.shared)
 
 
-Prefix = CachedPrefix | SharedPrefix
+@dataclass(frozen=True)
+class LayerwisePrefix:
+    """Likewise, with each layer's keys and values as `KVCache.load` gives them."""
+
+    pairs: list[tuple[Array, Array]]
+    states: Array | None
+
+    def __len__(self) -> int:
+        return int(self.pairs[0][0].shape[1])
+
+    def first(self, count: int) -> "LayerwisePrefix":
+        return self.within(slice(count))
+
+    def within(self, tokens: slice) -> "LayerwisePrefix":
+        pairs = [(keys[:, tokens], values[:, tokens]) for keys, values in self.pairs]
+        return LayerwisePrefix(pairs, None if self.states is None else self.states[tokens])
+
+    def load_into(self, cache: KVCache, layers: range, first_slot: int) -> None:
+        for layer, (keys, values) in zip(layers, self.pairs, strict=True):
+            cache.store(layer, first_slot, keys, values)
+
+
+Prefix = CachedPrefix | SharedPrefix | LayerwisePrefix
 
 
 class PrefixStore(ABC):
