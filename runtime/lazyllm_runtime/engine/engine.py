@@ -90,6 +90,10 @@ class Engine:
         request.in_background = True
         self._submit([request])
 
+    def resume_background(self) -> None:
+        """Once a background request's `reader_is_behind` no longer holds."""
+        self._wake()
+
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
         """It sees the sequences that start meanwhile."""

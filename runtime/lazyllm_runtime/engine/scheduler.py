@@ -42,7 +42,7 @@ class Scheduler:
         self.running: list[Entry] = []
         """The most urgent first."""
         self.background: list[Entry] = []
-        """In order of arrival. Only the first may hold memory."""
+        """In order of arrival, but for those that were paused. Only the first may hold memory."""
         self.preemptions = 0
         self.queue_length = 0
         """The callers that the latest step left with no place at all."""
@@ -83,8 +83,11 @@ class Scheduler:
     def step_in_background(self) -> bool:
         """One call for a request of the lowest priority, once `step` has nothing to do. False if none can run."""
         self._end_cancelled(self.background.copy())
-        if not self.background:
+        if all(each.is_paused for each in self.background):
             return False
+        if self.background[0].is_paused:  # Others pass it, and it gives up its memory.
+            self._free(self.background[0])
+            self.background.sort(key=lambda each: each.is_paused)
         entry = self.background[0]
         if entry.sequence is None:
             if self.pool.most_bytes(entry.request.prompt.plan) > self.pool.free_bytes:

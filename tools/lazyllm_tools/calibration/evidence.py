@@ -8,16 +8,15 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyllm_runtime.audit.outcomes import quoted_passages
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.planning.planner import removals_of
 from lazyllm_runtime.planning.scorers.base import Scoring
 from lazyllm_runtime.pruning.policy import Policy
-from lazyllm_runtime.rag.bm25 import WordIndex, content_terms
+from lazyllm_runtime.rag.bm25 import content_terms
 from lazyllm_runtime.text.detokeniser import token_texts
 from lazyllm_tools.evaluation.records import Record
 
-_RARE_HOLDERS = 2
-"""Overlapping chunks may both hold a word."""
 _VERDICTS = "yes", "no", "true", "false"
 """Answers that a passage holds only by chance."""
 
@@ -80,14 +79,9 @@ class ScoredRecord:
         ).text
 
     def _quoted_by(self, answer: str) -> NDArray[np.bool_]:
-        """The passages that best match its rare words. One that only repeats the question shows nothing."""
         questions = (each.text for pool, _ in self._choices for each in (pool.question, pool.later) if each)
-        asked = set(content_terms(" ".join(questions)))
-        index = WordIndex(content_terms(each.element.text) for each in self._candidates)
-        scores = index.scores(
-            term for term in content_terms(answer) if term not in asked and index.holders(term) <= _RARE_HOLDERS
-        )
-        return np.asarray((scores > 0) & (scores == scores.max()))
+        passages = (each.element.text for each in self._candidates)
+        return quoted_passages(answer, passages, content_terms(" ".join(questions)))
 
 
 def _plain(text: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError, PromptTooLongError
 from lazyllm_runtime.files import read_json_lines
+from lazyllm_runtime.options import ChatOptions
 from lazyllm_runtime.planning.questions import check_query
 from lazyllm_runtime.planning.sources import Source, SourceReader
 from lazyllm_runtime.text.content_parts import user_message
@@ -90,8 +91,9 @@ def read_data(
                 prompt = _prompt(fields, task, encoder.has_chat_template, path.parent)
                 if limit is not None and seen[dataset] > limit:
                     continue
-                encode = partial(encoder.encode, prompt, task.reply_prefix)
-                source = reader.read(prompt, task.reply_prefix)
+                chat = cast(ChatOptions, {name: fields.get(name) for name in ChatOptions.__annotations__})
+                encode = partial(encoder.encode, prompt, task.reply_prefix, chat)
+                source = reader.read(prompt, task.reply_prefix, chat)
                 token_ids, tiles = np.array(source.token_ids), tiles_in(source.token_ids)
                 if len(token_ids) + task.max_new_tokens > context:
                     raise PromptTooLongError

@@ -1,0 +1,1 @@
+"""Check a share of pruned requests against the dense model, in idle time."""
