@@ -1,17 +1,25 @@
-"""A real lazyllm-serve process."""
+"""A real lazyllm-serve process, or its application in this one."""
 
 import os
 import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 
 import openai
+from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
+
+from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.engine.settings import EngineSettings
+from lazyllm_runtime.pruning.policy_names import resolve_policy
+from lazyllm_runtime.server.app import create_app
+from lazyllm_runtime.server.service import Service
+from lazyllm_runtime.server.settings import Settings
 
 
 def wait_for(condition, seconds=120):
@@ -43,9 +51,31 @@ class Server:
             return reply.status, reply.read().decode()
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.fetch("/metrics")[1])
-        samples = (sample for family in families for sample in family.samples)
-        return sum(sample.value for sample in samples if (sample.name, sample.labels) == (name, labels))
+        return metric_in(self.fetch("/metrics")[1], name, **labels)
+
+
+def metric_in(text, name, **labels):
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return sum(sample.value for sample in samples if (sample.name, sample.labels) == (name, labels))
+
+
+def logged(text, kind="request"):
+    """The fields of each such line."""
+    return [dict(each.split("=", 1) for each in line.split()) for line in re.findall(rf"{kind} (id=.*)", text)]
+
+
+@contextmanager
+def in_process(bundle, policy="dense", engine=None, **settings):
+    """A client with the `service`, and some of what a `Server` has. A process takes two seconds to import."""
+    engine = EngineSettings(threads=1, **engine or {})
+    policy = resolve_policy(policy, Bundle(bundle).manifest)
+    service = Service(Settings(bundle, "m", policy, None, 4, 2**20, None, engine, **settings))
+    service.loading.result()
+    with TestClient(create_app(service), raise_server_exceptions=False) as client, closing(service):
+        client.service, client.model = service, "m"
+        client.client = lambda: openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="unused", http_client=client)
+        client.metric = lambda name, **labels: metric_in(client.get("/metrics").text, name, **labels)
+        yield client
 
 
 @contextmanager

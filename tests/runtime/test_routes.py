@@ -12,7 +12,7 @@ from tests.checkpoints import LAYERS, load_model
 from tests.commands import command
 from tests.passages import ANSWER, PASSAGES, QUESTION, asking
 from tests.schedules import observe
-from tests.servers import running
+from tests.servers import in_process
 
 POLICY = {"cuts": [{"layer": 3, "keep": 0.3}], "revive": 0, "routing": {"min_keep": None}}
 VAGUE = "How far down does that shaft go?"
@@ -104,8 +104,8 @@ def test_a_repeated_prompt_reuses_its_kept_passages(roomy_bundle):
     assert [(each.route, each.prefill_tokens_per_layer) for each in later] == [("passages", [1] * LAYERS)] * 3
 
 
-def test_the_server_says_what_happened(roomy_bundle, roomy, tmp_path):
-    with running(roomy_bundle, tmp_path, "--policy", json.dumps(POLICY)) as server:
+def test_the_server_says_what_happened(roomy_bundle, roomy):
+    with in_process(roomy_bundle, POLICY, {"prefix_cache_mb": 16}) as server:
         create = server.client().chat.completions.create
         first, second = (
             create(model=server.model, messages=asking(VAGUE), max_tokens=1, extra_body={"query": QUESTION}).usage
@@ -121,8 +121,8 @@ def test_the_server_says_what_happened(roomy_bundle, roomy, tmp_path):
         assert (details.reason, details.dropped, len(dropped)) == (preview.reason, dropped, 5)
         assert server.metric("lazyllm_routes_total", route="passages") == 2
         assert server.metric("lazyllm_reused_prompt_tokens_total") == second.prompt_tokens_details.cached_tokens
-        status, body = server.fetch("/v1/completions", json.dumps({"prompt": "Hi", "query": 3}))
-        assert (status, json.loads(body)["error"]["param"]) == (400, "query")
+        refused = server.post("/v1/completions", json={"prompt": "Hi", "query": 3})
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, "query")
 
 
 def test_the_command_takes_a_system_message_messages_and_a_query(roomy_bundle, roomy, tmp_path):

@@ -1,5 +1,7 @@
 import json
+import math
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,13 +12,16 @@ from fastapi.testclient import TestClient
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from lazyllm_runtime import LazyLLMError
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.server.completion_request import read_request
+from lazyllm_runtime.server.settings import LogLevel
+from lazyllm_tools.serve_command import serve_bundle
 from samples import service
 from tests.checkpoints import CONTEXT, LAYERS, random_prompt
 from tests.commands import command
 from tests.methods import DOCUMENTS, PREAMBLE, QUESTION
-from tests.servers import running, wait_for
+from tests.servers import in_process, logged, running, wait_for
 
 PROMPT = "A confidential remark about the harbour at dawn"
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": PROMPT}]
@@ -32,7 +37,8 @@ def server(bundle, tmp_path_factory):
     cors = "--cors-origin", "https://Example.com/"
     with running(bundle, folder, "--threads", "1", "--max-body-mb", "0.1", "--policy", "paper", *cors) as started:
         yield started
-        assert started.log.read_text().count("\n") == 1  # Its address, and no prompt.
+        log = started.log.read_text()
+        assert (log.count("\n"), "harbour" in log) == (1 + len(logged(log)), False)  # Its address, and no prompt.
 
 
 def test_models_and_probes(server):
@@ -206,10 +212,13 @@ def test_the_key_the_queue_a_client_that_leaves_and_sigterm(long_bundle, tmp_pat
         server.process.terminate()
         assert [json.load(each.getresponse())["usage"]["completion_tokens"] for each in connections] == [1000, 1000]
         assert server.process.wait(60) == 0
+    statuses = Counter(each["status"] for each in logged(server.log.read_text()))
+    assert statuses == {"401": 2, "200": 3, "429": 2, "499": 8}
 
 
 def test_a_small_pool_and_a_cap_on_answers(bundle, llm, tmp_path):
-    with running(bundle, tmp_path, "--kv-cache-mb", "0.17", "--max-new-tokens", "40", "--policy", "dense") as server:
+    flags = "--kv-cache-mb", "0.17", "--max-new-tokens", "40", "--policy", "dense", "--log-level", "WARNING"
+    with running(bundle, tmp_path, *flags) as server:
         client, asked = server.client(), {"model": server.model, "temperature": 0}
 
         def complete(seed):
@@ -226,19 +235,28 @@ def test_a_small_pool_and_a_cap_on_answers(bundle, llm, tmp_path):
         assert client.chat.completions.create(**chat).usage.total_tokens == 96 + 1  # As many as the pool holds.
         names = "kv_cache_used_bytes", "kv_cache_budget_bytes", "requests_running"
         assert [server.metric(f"lazyllm_{name}") for name in names] == [0, int(0.17 * 2**20), 0]
+    assert logged(server.log.read_text()) == []
 
 
 def test_a_start_that_fails_is_one_line(bundle_copy):
-    def failure(*flags):
-        status, _, message = command("lazyllm-serve", bundle_copy, "--policy", "dense", *flags)
-        assert (status, message.count("\n")) == (1, 1)
-        return message
-
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "--port" in failure("--port", str(taken.getsockname()[1]))
-    assert "API key" in failure("--api-key", "")
     (bundle_copy / "layer_01.safetensors").write_bytes(b"")
-    assert "layer_01.safetensors" in failure("--port", "0")
+    status, _, message = command("lazyllm-serve", bundle_copy, "--policy", "dense", "--port", "0")
+    assert (status, message.count("\n"), "layer_01.safetensors" in message) == (1, 1, True)
+
+
+def test_a_bad_flag_is_named(bundle, monkeypatch):
+    monkeypatch.setattr(LogLevel, "apply", lambda _: None)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, cause in (
+            ({"port": taken.getsockname()[1]}, "--port"),
+            ({"api_key": ""}, "API key"),
+            ({"prefix_cache_dir": ""}, "must name a folder"),
+            ({"audit": 2}, "0 to 1"),
+            ({"audit": math.nan}, "0 to 1"),
+            ({"audit_file": bundle / "audits"}, "needs an --audit"),
+        ):
+            with pytest.raises(LazyLLMError, match=cause):
+                serve_bundle(bundle, **flags)
 
 
 def test_the_sample_service_answers_and_reuses_its_text(bundle, llm, monkeypatch):
@@ -294,11 +312,11 @@ def test_a_chats_logprobs_have_the_bytes_of_its_text(server):
     assert [len(each.top_logprobs) for each in entries] == [3] * 20
 
 
-def test_a_named_tool_is_called_whole_and_streamed_and_its_result_is_taken(roomy_bundle, tmp_path):
+def test_a_named_tool_is_called_whole_and_streamed_and_its_result_is_taken(roomy_bundle):
     parameters = {"properties": {"high": {"type": "boolean"}}, "required": ["high"], "additionalProperties": False}
     named = {"type": "function", "function": {"name": "tide"}}
     tools = [{"type": "function", "function": {"name": "tide", "parameters": parameters}}]
-    with running(roomy_bundle, tmp_path, "--threads", "1", "--policy", "dense") as server:
+    with in_process(roomy_bundle) as server:
         chat, asked = server.client().chat.completions, {"model": server.model, "tools": tools, "temperature": 0}
         (choice,) = chat.create(**asked, messages=MESSAGES, tool_choice=named).choices
         (call,) = choice.message.tool_calls

@@ -10,11 +10,16 @@ from typer import Option
 
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
-from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, MOST_SEQUENCES, EngineSettings
+from lazyllm_runtime.engine.settings import (
+    DEFAULT_MAX_SEQUENCES,
+    DEFAULT_PREFIX_CACHE_DIR_MB,
+    MOST_SEQUENCES,
+    EngineSettings,
+)
 from lazyllm_runtime.errors import LazyLLMError, needing_extra, require_number
 from lazyllm_runtime.loaded_bundle import logger
 from lazyllm_runtime.pruning.policy_names import DEFAULT, UNCALIBRATED, resolve_policy, stored_default
-from lazyllm_runtime.server.settings import Settings, default_prefix_cache_mb
+from lazyllm_runtime.server.settings import LogLevel, Settings, default_prefix_cache_mb
 from lazyllm_tools.command_line import (
     BackendOption,
     BundleOrHubArgument,
@@ -65,8 +70,28 @@ def serve_bundle(
         Path | None, Option(help="A file from lazyllm-answer --write-cache, for requests whose documents it holds.")
     ] = None,
     documents_cache_mb: Annotated[float, Option(min=0, help="Memory for the caches of other documents.")] = 1024,
+    prefix_cache_dir: Annotated[
+        str | None,
+        Option(metavar="DIR", help="Keep prefixes here too, so that they outlive a restart. The files reveal prompts."),
+    ] = None,
+    prefix_cache_dir_mb: Annotated[float, Option(help="The most that they may take.")] = DEFAULT_PREFIX_CACHE_DIR_MB,
+    audit: Annotated[
+        float, Option(metavar="SHARE", help="Check this share of pruned requests against dense, in idle time.")
+    ] = 0,
+    audit_file: Annotated[
+        Path | None,
+        Option(help="Append each audit here, for lazyllm-calibrate --recall. It stores the prompts and the answers."),
+    ] = None,
+    log_level: Annotated[
+        LogLevel, Option(case_sensitive=False, help="info gives a line for each request, and debug for probes too.")
+    ] = LogLevel.INFO,
 ) -> None:
     """Serve a bundle over OpenAI's HTTP interface."""
+    log_level.apply()
+    if not 0 <= audit <= 1:
+        raise LazyLLMError(f"--audit is a share from 0 to 1, such as 0.02, not {audit}")
+    if audit_file and not audit:
+        raise LazyLLMError("--audit-file needs an --audit above 0")
     folder = find_bundle(folder)
     manifest = Bundle(folder).manifest
     if not host.strip():
@@ -95,12 +120,19 @@ def serve_bundle(
             special_tokens_in_messages,
             documents_cache_mb,
             documents_cache and documents_cache.absolute(),
+            prefix_cache_dir and Path(prefix_cache_dir).absolute(),
+            prefix_cache_dir_mb,
         ),
         tuple(map(_checked_origin, cors_origin or ())),
+        audit,
+        audit_file and audit_file.absolute(),
+        log_level,
     )
 
     def announce(port: int) -> None:
         address = f"[{host}]" if ":" in host else host
+        if settings.audit_file:
+            logger.warning("%s stores the prompts and answers of audited requests", settings.audit_file)
         print(f"Serving {settings.model_name} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
 
     if replicas is None:

@@ -1,20 +1,27 @@
 """The routes."""
 
+from collections.abc import Awaitable, Callable
 from hmac import compare_digest
 from time import time
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
 
 from lazyllm_runtime.server.api_errors import ApiError
 from lazyllm_runtime.server.completion_request import require_model
 from lazyllm_runtime.server.exchange import Exchange, json_response
+from lazyllm_runtime.server.request_log import ID_HEADER, RequestLog
 from lazyllm_runtime.server.service import Service
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(
+    service: Service, all_metrics: Callable[[], Awaitable[Collector]] | None = None, sends_id: bool = True
+) -> FastAPI:
+    """A replica reports `all_metrics` in place of its own, and leaves it to Ray to send a request's id."""
     settings = service.settings
     model = {"id": settings.model_name, "object": "model", "created": int(time()), "owned_by": "lazyllm-trt"}
     model["max_model_len"] = service.manifest.shape.max_context
@@ -65,13 +72,15 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        collector = await all_metrics() if all_metrics else service.metrics.registry
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(api)
     if origins := settings.cors_origins:
-        allowed = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
-        app.add_middleware(CORSMiddleware, origins, **allowed)  # type: ignore[arg-type]
-    for kind in ApiError, HTTPException, Exception:
+        app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After", ID_HEADER])
+    app.add_middleware(ServerErrorMiddleware, _refuse)  # The application's own lies outside the log, and sends no id.
+    app.add_middleware(RequestLog, sends_id)
+    for kind in ApiError, HTTPException:
         app.add_exception_handler(kind, _refuse)
     return app
 

@@ -10,20 +10,25 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from lazyllm_runtime.audit.audit_file import AuditFile
+from lazyllm_runtime.audit.auditor import Auditor
+from lazyllm_runtime.audit.served import Served
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.decoding.grammar import GrammarError
 from lazyllm_runtime.engine.generation import Generation
+from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.scheduler import Scheduler
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.loaded_bundle import logger
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.options import ChatOptions
 from lazyllm_runtime.request_maker import RequestMaker
-from lazyllm_runtime.results import Chunk
+from lazyllm_runtime.results import Chunk, Completion
 from lazyllm_runtime.server.api_errors import ApiError
 from lazyllm_runtime.server.completion_request import CompletionRequest, blamed_on
 from lazyllm_runtime.server.metrics import Metrics
-from lazyllm_runtime.server.replies import Reply
+from lazyllm_runtime.server.replies import Reply, cached_tokens
+from lazyllm_runtime.server.request_log import LoggedRequest, current_request
 from lazyllm_runtime.server.settings import Settings
 from lazyllm_runtime.text.prompts import Prompt
 
@@ -32,6 +37,8 @@ Chunks = AsyncGenerator[tuple[int, Chunk], None]
 
 _LONGEST_RETRY_S = 30
 LONGEST_STALL_S = 60
+_QUIET_S = 0.25
+"""Audits wait this long after a request, since its client may be about to send the next."""
 
 
 class Service:
@@ -43,19 +50,21 @@ class Service:
         """A large one takes a second and hundreds of megabytes."""
         self._helpers = ThreadPoolExecutor(settings.engine.max_sequences + settings.max_queue, "lazyllm-help")
         """For schemas, documents and planning, which may take long, and must hold up no other request."""
-        self.loading = self._checker.submit(_load, settings)
-        self._in_flight, self._usual_s = 0, 0.0
+        self._in_flight, self._usual_s, self._last_left = 0, 0.0, 0.0
         self.metrics = Metrics(lambda: self._in_flight, self._scheduler)
+        self._auditor: Auditor | None = None
+        self.loading = self._checker.submit(self._load)
 
     @asynccontextmanager
     async def answering(self, request: CompletionRequest) -> AsyncIterator[tuple[Reply, Chunks]]:
         """Leaving it stops the work and frees the place."""
-        arrived, cancel = perf_counter(), threading.Event()
+        logged, cancel = current_request.get(), threading.Event()
         with self._place():
             try:
                 model = await self._model()
                 generations = await self._checked(model, request, cancel)
-                async with aclosing(self._run(model, request, generations, arrived)) as chunks:
+                logged.prompts = generations[:: request.n]
+                async with aclosing(self._run(model, request, generations, logged)) as chunks:
                     yield Reply(request, self.settings.model_name, model, generations), chunks
             finally:
                 cancel.set()
@@ -68,29 +77,48 @@ class Service:
         with blamed_on("prompt" if isinstance(prompt, str) else "messages"):
             return await asyncio.wrap_future(self._reader_of(prompt).submit(encode)) if prompt else []
 
+    def close(self) -> None:
+        if self.has_loaded():
+            self.loading.result().close()
+
     def check_health(self) -> None:
         if self.has_loaded() and (stalled_s := self.loading.result().engine.seconds_stalled()) > LONGEST_STALL_S:
             raise TimeoutError(f"requests are waiting, and the engine has made no progress for {stalled_s:.0f} s")
 
     async def _model(self) -> Model:
-        with _explaining_failures():
+        with _explaining_failures(current_request.get()):
             return await asyncio.shield(asyncio.wrap_future(self.loading))
 
     async def _run(
-        self, model: Model, request: CompletionRequest, generations: Sequence[Generation], arrived: float
+        self, model: Model, request: CompletionRequest, generations: Sequence[Generation], logged: LoggedRequest
     ) -> Chunks:
-        first = True
-        with _explaining_failures():
+        latest: dict[int, float] = {}  # When each choice had its last token.
+        with _explaining_failures(logged):
             async with aclosing(model.engine.astream(generations)) as chunks:
                 async for index, chunk in chunks:
-                    if first:
-                        self.metrics.first_token.observe(perf_counter() - arrived)
-                    first = False
+                    now, planned = perf_counter(), generations[index].prompt
+                    if not latest:
+                        logged.first_token_s = now - logged.arrived
+                        self.metrics.record_first_token(logged.first_token_s, planned.plan.route)
+                    elif index in latest:
+                        self.metrics.between_tokens.observe(now - latest[index])
+                    latest[index] = now
+                    logged.completion_tokens += 1
                     self.metrics.generated_tokens.inc()
                     if chunk.completion:
-                        self.metrics.record(chunk.completion, with_prompt=index % request.n == 0)
-                        self._usual_s += (chunk.completion.stats.total_s - self._usual_s) / 4
+                        self._note_answer(request, index, planned, chunk.completion, logged)
                     yield index, chunk
+
+    def _note_answer(
+        self, request: CompletionRequest, index: int, planned: PlannedPrompt, answer: Completion, logged: LoggedRequest
+    ) -> None:
+        number, choice = divmod(index, request.n)
+        self.metrics.record(answer, with_prompt=not choice)
+        self._usual_s += (answer.stats.total_s - self._usual_s) / 4
+        if not choice:
+            logged.cached_tokens += cached_tokens(answer.stats)
+            if self._auditor:
+                self._auditor.offer(Served(logged.id, request.prompts[number], request.options, planned, answer))
 
     async def _checked(self, model: Model, request: CompletionRequest, cancel: threading.Event) -> list[Generation]:
         """Tokenises outside the queue, so that a bad prompt is refused at once."""
@@ -132,22 +160,31 @@ class Service:
         try:
             yield
         finally:
+            self._last_left = perf_counter()
             self._in_flight -= 1
 
+    def _is_busy(self) -> bool:
+        return self._in_flight > 0 or perf_counter() - self._last_left < _QUIET_S
 
-def _load(settings: Settings) -> Model:
-    model = Model.load(settings.folder, settings.engine)
-    with suppress(LazyLLMError):  # A request that needs it gets the error.
-        _ = model.vocabulary.trie  # Building it later would stop every other thread.
-    return model
+    def _load(self) -> Model:
+        settings = self.settings
+        audit_file = AuditFile(settings.audit_file) if settings.audit_file else None
+        model = Model.load(settings.folder, settings.engine)
+        with suppress(LazyLLMError):  # A request that needs it gets the error.
+            _ = model.vocabulary.trie  # Building it later would stop every other thread.
+        if settings.audit_share:
+            self._auditor = Auditor(model, settings.audit_share, audit_file, self._is_busy, self.metrics.record_audit)
+        return model
 
 
 @contextmanager
-def _explaining_failures() -> Iterator[None]:
+def _explaining_failures(logged: LoggedRequest) -> Iterator[None]:
     try:
         yield
     except GrammarError as error:
+        logged.failure = 400
         raise ApiError(400, str(error), code="invalid_value") from None
     except LazyLLMError as error:  # The request was sound, so this is the model's or the machine's fault.
-        logger.error("a request failed: %s", error)
+        logger.error("request %s failed: %s", logged.id, error)
+        logged.failure = 500
         raise ApiError(500, str(error)) from None

@@ -1,6 +1,8 @@
 """What an operator chooses."""
 
+import logging
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
 from lazyllm_runtime.bundle.manifest import Manifest
@@ -9,6 +11,18 @@ from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.pruning.policy import Policy
 
 _MOST_DEFAULT_CACHE_MB = 2048
+
+
+class LogLevel(StrEnum):
+    DEBUG, INFO, WARNING, ERROR, CRITICAL = "debug", "info", "warning", "error", "critical"
+
+    def apply(self) -> None:
+        """To this process. Other libraries say no more than their warnings, since they might quote a request."""
+        level = logging.getLevelNamesMapping()[self.name]
+        logging.basicConfig(
+            format="%(asctime)s %(levelname)s %(message)s", level=max(level, logging.WARNING), force=True
+        )
+        logging.getLogger("lazyllm_runtime").setLevel(level)
 
 
 @dataclass(frozen=True)
@@ -24,6 +38,9 @@ class Settings:
     """The most that any answer may have."""
     engine: EngineSettings
     cors_origins: tuple[str, ...] = ()
+    audit_share: float = 0
+    audit_file: Path | None = None
+    log_level: LogLevel = LogLevel.INFO
 
 
 def default_prefix_cache_mb(manifest: Manifest) -> float:

@@ -75,4 +75,4 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[int], No
             signal.signal(number, stop)
         service.loading.add_done_callback(loaded)
         server.run([listener])
-    service.loading.result().engine.close()
+    service.loading.result().close()
