@@ -7,6 +7,8 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 # For a cluster that we start. Ray reads these as it is imported.
 if "RAY_ADDRESS" not in os.environ:
@@ -15,16 +17,23 @@ if "RAY_ADDRESS" not in os.environ:
     os.environ.setdefault("RAY_worker_niceness", "0")
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "30")
     os.environ.setdefault("RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS", "1")  # A stalled one would never drain.
+    os.environ.setdefault("RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", "lazyllm_runtime.server.affinity.middleware")
+os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # Or it would show one line for many requests.
 
 import ray
 from fastapi import FastAPI
+from prometheus_client import Metric
 from ray import serve as ray_serve
 from ray.exceptions import RayError
+from ray.serve.config import RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
 
 from lazyllm_runtime.backends.choice import choose_backend
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.server.affinity import ChatRouter
 from lazyllm_runtime.server.app import create_app
+from lazyllm_runtime.server.metrics import Summed
 from lazyllm_runtime.server.service import Service
 from lazyllm_runtime.server.settings import Settings
 from lazyllm_runtime.server.standalone import listen
@@ -32,11 +41,12 @@ from lazyllm_runtime.server.standalone import listen
 APPLICATION = "lazyllm"
 _SPARE_REQUESTS = 8
 """Ray lets these through beyond a replica's queue, for the probes and so that the replica itself says 429."""
-_DRAIN_S = 600
+_DRAIN_S, _METRICS_PATIENCE_S = 600, 8
 
 
 class Replica:
     def __init__(self, settings: Settings) -> None:
+        settings.log_level.apply()
         self._service = Service(settings)
         self._service.loading.result()
 
@@ -44,8 +54,24 @@ class Replica:
         """Ray replaces a replica that keeps failing this."""
         self._service.check_health()
 
+    async def own_metrics(self) -> list[Metric]:
+        return list(self._service.metrics.registry.collect())
+
+    async def _all_metrics(self) -> Summed:
+        asked = self._all_replicas.broadcast("own_metrics")
+        answers = await asked.results_async(timeout_s=_METRICS_PATIENCE_S, return_exceptions=True)
+        return Summed([each for each in answers if isinstance(each, list)])
+
+    @cached_property
+    def _all_replicas(self) -> DeploymentHandle[Any]:
+        return ray_serve.get_app_handle(APPLICATION)
+
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._service)
+        return create_app(self._service, self._all_metrics, sends_id=False)
+
+    def __del__(self) -> None:
+        """Ray calls it once the replica has drained, and then kills the process."""
+        self._service.close()
 
 
 def serve(settings: Settings, host: str, port: int, announce: Callable[[int], None], replicas: int) -> None:
@@ -88,6 +114,10 @@ def _application(settings: Settings, replicas: int) -> ray_serve.Application:
         num_replicas=replicas,
         ray_actor_options={"num_cpus": threads, "num_gpus": gpus},
         max_ongoing_requests=settings.engine.max_sequences + settings.max_queue + _SPARE_REQUESTS,
+        request_router_config=RequestRouterConfig(
+            request_router_class=ChatRouter,  # type: ignore[arg-type]
+            request_router_kwargs={"slack": max(1, settings.engine.max_sequences // 2)},
+        ),
         graceful_shutdown_timeout_s=_DRAIN_S,
     )(ray_serve.ingress()(Replica))
     return deployment.bind(replace(settings, engine=replace(settings.engine, threads=threads)))
