@@ -5,9 +5,11 @@ import shutil
 import stat
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from lazyllm_runtime import LLM, LazyLLMError
 from lazyllm_runtime.backends.kv_cache import ArrayCache
@@ -177,6 +179,21 @@ def test_rows_of_any_type_and_width_come_back_and_only_to_a_cache_of_that_kind(l
         for index, prefix in enumerate(restarted(*kind).find(LAYERS, token_ids)):
             prefix.load_into(read, range(LAYERS), 25 * index)
         assert all(np.array_equal(read.pair(layer), written.pair(layer)) for layer in range(LAYERS))
+
+
+@pytest.mark.parametrize(
+    ("name", "policy"), [("vision", "dense"), ("vision", "registers"), ("49df425/tensorrt", "dense"), ("w8a8", "dense")]
+)
+def test_pictures_and_other_kinds_of_bundle(tmp_path, name, policy):
+    def prompt(angle):
+        picture = {"type": "image", "image": Image.linear_gradient("L").rotate(angle).resize((60, 30))}
+        parts = [picture, {"type": "text", "text": "What is shown here?"}]
+        return [{"role": "user", "content": parts}] if name == "vision" else f"{angle}: a text that is long enough."
+
+    with LLM(Path(__file__).parents[1] / "fixtures" / name, device="cpu", threads=1, prefix_cache_dir=tmp_path) as llm:
+        cold, warm, other = (llm.generate(prompt(angle), 3, policy) for angle in (0, 0, 90))
+    assert warm.token_ids == cold.token_ids
+    assert cold.stats.reused_tokens == 0 <= other.stats.reused_tokens < warm.stats.reused_tokens - 20
 
 
 def test_the_default_route_turns_to_a_prefix_on_disk(on_disk, llm):
