@@ -163,7 +163,17 @@ class AnyFamilyReference(Reference):
 
         return self.whole_model(0, 0, [self.layers[-1].register_forward_hook(swap)])
 
+    def recur(self, index, token, visible):
+        """It has no state: the layer starts afresh on all the tokens that have reached it."""
+        self.cache[index][token] = self.aux[token]
+        assert visible == [*self.cache[index]]
+        self.aux[token] = self.layers[index](torch.stack([*self.cache[index].values()])[None], None)[0, -1]
+        self.depth[token] += 1
+        return torch.empty(0)
+
     def pass_layer(self, index, token, visible):
+        if any(isinstance(each, torch.nn.Conv1d) for each in self.layers[index].modules()):
+            return self.recur(index, token, visible)
         found = []
 
         def attend(query, key, value, mask, scaling=None, softcap=None, sliding_window=None, s_aux=None, **_):

@@ -92,6 +92,12 @@ def test_a_vision_bundle_with_registers_gives_the_same_tokens(backend):
     assert llm.generate(messages, 8, "registers").token_ids == [232, 11, 47, 195, 242, 47, 195, 242]
 
 
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_a_version_4_bundle_with_recurrent_layers_gives_the_same_tokens(backend):
+    llm = LLM(Path(__file__).parent / "fixtures" / "hybrid", backend=backend)
+    assert llm.generate("States keep their meaning.", 8, "dense").token_ids == [49, 169, 155, 206, 29, 190, 184, 204]
+
+
 def test_a_version_1_document_cache_gives_the_same_tokens():
     fixtures = Path(__file__).parent / "fixtures"
     documents, cache = ["Owls hunt.", "Tea is hot."], fixtures / "documents_v1.safetensors"

@@ -184,7 +184,7 @@ def define_experts(model: ir.Model, target: str) -> None:
         )
         model.functions.update(ir.from_onnx_text(f"<ir_version: 11> empty () => () {{}} {text}").functions)
     if target == "tensorrt":
-        for tidy in InlinePass(), NameFixPass():
+        for tidy in InlinePass(lambda function: function.domain == EXPERTS_DOMAIN), NameFixPass():
             tidy(model)
         model.opset_imports.pop(EXPERTS_DOMAIN, None)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from lazyllm_export.recurrences import recurrence_nodes
 from lazyllm_export.tracing import Traced
 from lazyllm_runtime.backends.onnxruntime.native_experts import EXPERTS_DOMAIN
 from lazyllm_runtime.bundle.manifest import Experts
@@ -34,8 +35,14 @@ def replace_stack(node: ir.Node, op_type: str, rows: ir.Value | None, parts: lis
 
 
 def never_quantised(traced: Traced) -> set[str]:
-    """The experts' biases, and the routers' weights, whose rounding would send tokens to other experts."""
+    """The experts' biases, and the routers' weights, whose rounding would send tokens to other experts.
+
+    Likewise a recurrence's taps, and small matrices that only its gates use, whose errors would add up over tokens.
+    """
     names: set[str] = set()
+    for node in recurrence_nodes(traced.model):
+        inputs, *others = (_sources(each) for each in node.inputs if each is not None)
+        names |= set().union(*others) - inputs
     for node in expert_nodes(traced.model):
         rows, experts, _, stack = (each for each in node.inputs[:4] if each is not None)
         names |= _sources(experts) - _sources(rows) | {f"{str(stack.name).removesuffix('.codes')}_bias"}

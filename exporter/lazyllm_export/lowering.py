@@ -6,6 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript.rewriter import pattern
 
+from lazyllm_export.recurrences import recurrence_nodes
 from lazyllm_export.tracing import MARKER_DOMAIN, Traced
 from lazyllm_runtime.bundle.manifest import Heads
 from lazyllm_runtime.errors import LazyLLMError
@@ -177,16 +178,20 @@ def _widen_norm_inputs(graph: ir.Graph) -> None:
                 node.replace_input_with(0, cast.outputs[0])
 
 
+def require_one_mixer(model: ir.Model, index: int) -> None:
+    """It is what the back ends cut a layer around."""
+    attentions, recurrences = sum(node.domain == MARKER_DOMAIN for node in model.graph), len(recurrence_nodes(model))
+    if attentions + recurrences != 1:
+        if not recurrences:
+            has = "several attentions" if attentions else "no attention, and no recurrence that we know"
+        else:
+            has = "both attention and a state-space or convolution part" if attentions else "several convolutions"
+        raise LazyLLMError(f"layer {index} has {has}, which is not supported")
+
+
 def _marker(model: ir.Model) -> ir.Node:
-    markers = [node for node in model.graph if node.domain == MARKER_DOMAIN]
-    if len(markers) != 1:
-        kinds = (
-            "a layer with several attentions"
-            if markers
-            else "a state-space, recurrent or other layer with no attention"
-        )
-        raise LazyLLMError(f"{kinds} is not supported")
-    return markers[0]
+    (marker,) = (node for node in model.graph if node.domain == MARKER_DOMAIN)
+    return marker
 
 
 def _splice(graph: ir.Graph, marker: ir.Node, body: ir.Graph) -> None:

@@ -13,8 +13,9 @@ from transformers import PreTrainedConfig
 from lazyllm_export.delegated_experts import IMPLEMENTATION, expert_stacks
 from lazyllm_export.expert_nodes import describe_experts
 from lazyllm_export.layer_kinds import layer_kinds
-from lazyllm_export.lowering import attention_settings, lower_attention, sinks_parameter, tune
+from lazyllm_export.lowering import attention_settings, lower_attention, require_one_mixer, sinks_parameter, tune
 from lazyllm_export.quantised_matmuls import quantise_matmuls
+from lazyllm_export.recurrences import lower_recurrence, traced_recurrence
 from lazyllm_export.side_inputs import refuse_side_inputs
 from lazyllm_export.tracing import Traced, trace_embedding, trace_head, trace_layer
 from lazyllm_plugins.graphs import importance_graph, merge_graph, top_k_graph
@@ -39,7 +40,14 @@ class ModelGraphs:
             self._layers = {kind: trace_layer(self.skeleton, kind.first_layer) for kind in dict.fromkeys(self._kinds)}
             self.embedding, self.head = trace_embedding(self.skeleton), trace_head(self.skeleton)
 
-        settings = {kind: attention_settings(layer.model) for kind, layer in self._layers.items()}
+        for kind, layer in self._layers.items():
+            require_one_mixer(layer.model, kind.first_layer)
+        recurrent = {kind: found for kind, layer in self._layers.items() if (found := traced_recurrence(layer.model))}
+        self.recurrences = [recurrent.get(kind) for kind in self._kinds] if recurrent else []
+        attending = {kind: layer for kind, layer in self._layers.items() if kind not in recurrent}
+        if not attending:
+            raise LazyLLMError("a model of state-space or recurrent layers alone, with no attention, is not supported")
+        settings = {kind: attention_settings(layer.model) for kind, layer in attending.items()}
         heads = {kind: Heads(*(each[name] for name in Heads._fields)) for kind, each in settings.items()}
         widest = max(heads.values(), key=lambda each: each.kv_heads * each.head_size)
         common = widest._replace(heads=max(each.heads for each in heads.values()))
@@ -50,7 +58,7 @@ class ModelGraphs:
             max_context=max_context,
             **common._asdict(),
         )
-        self._sinks = {kind: sinks_parameter(layer) for kind, layer in self._layers.items()}
+        self._sinks = {kind: sinks_parameter(layer) for kind, layer in attending.items()}
         self._attention = {
             kind: Attention(
                 float(each["scale"]),
@@ -60,6 +68,7 @@ class ModelGraphs:
             )
             for kind, each in settings.items()
         }
+        self._attention |= dict.fromkeys(recurrent, next(iter(self._attention.values())))
 
         self.stacks = expert_stacks(self.skeleton.model)
         for layer in self._layers.values():
@@ -75,8 +84,10 @@ class ModelGraphs:
             self._quantise(bits, target)
         for traced in self.embedding, self.head, *self._layers.values():
             tune(traced.model, target)
-        for kind, layer in self._layers.items():
+        for kind, layer in attending.items():
             lower_attention(layer.model, max_context, kind.sliding_window)
+        for kind, recurrence in recurrent.items():
+            lower_recurrence(self._layers[kind].model, recurrence)
 
     def layer(self, index: int) -> tuple[Traced, dict[str, str]]:
         """The graph of its kind, and the parameter that takes the place of each traced one."""
@@ -88,7 +99,7 @@ class ModelGraphs:
         """By layer. `weight` gives a parameter by name."""
         found = []
         for index, kind in enumerate(self._kinds):
-            sinks = weight(self.layer(index)[1][name]).tolist() if (name := self._sinks[kind]) else ()
+            sinks = weight(self.layer(index)[1][name]).tolist() if (name := self._sinks.get(kind)) else ()
             found.append(replace(self._attention[kind], sinks=tuple(sinks)))
         return found
 

@@ -196,7 +196,8 @@ class _Export:
 
         with refusing_failures(self._checkpoint.config, "the check of its graphs"):
             rounded = self._precision.rounded
-            Verification(self._checkpoint, staging, shape, attention, self._dtype, rounded, self._report).run()
+            layers = attention, graphs.recurrences
+            Verification(self._checkpoint, staging, shape, *layers, self._dtype, rounded, self._report).run()
         if self._build:
             build_engines(staging, self._engine_names, shape, self._build, self._report, self._quantize)
 
@@ -204,7 +205,7 @@ class _Export:
         for path in self._expanded:
             path.unlink()
         return Manifest(
-            format_version=format_version_for(attention, graphs.experts),
+            format_version=format_version_for(attention, graphs.experts, bool(graphs.recurrences)),
             source=self._checkpoint.name,
             revision=self._checkpoint.revision,
             target=self._target,
@@ -222,6 +223,7 @@ class _Export:
             generation_defaults=self._checkpoint.generation_defaults(),
             vision=self._encoder.vision if self._encoder else None,
             experts=graphs.experts,
+            recurrences=graphs.recurrences,
         )
 
     def _write_encoder(

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from lazyllm_runtime.backends.torch.delegated_attention import attending_with
 from lazyllm_runtime.backends.torch.skeleton import LayerCall, Skeleton
 from lazyllm_runtime.errors import LazyLLMError
 
@@ -25,20 +24,19 @@ def refuse_side_inputs(skeleton: Skeleton) -> None:
             )
         kinds.setdefault(tuple(layer.state_dict()), index)
     for index in kinds.values():
-        if _needs_an_earlier_layer(skeleton.layers[index], skeleton.layer_calls(position, position)[index]):
+        if _needs_an_earlier_layer(skeleton, index, skeleton.layer_calls(position, position)[index]):
             raise LazyLLMError(
                 f"layer {index} reads what an earlier layer leaves for it; "
                 "layers that share keys and values (shared KV caches) are not supported"
             )
 
 
-def _needs_an_earlier_layer(layer: nn.Module, call: LayerCall) -> bool:
+def _needs_an_earlier_layer(skeleton: Skeleton, index: int, call: LayerCall) -> bool:
     """A model hands such layers a dictionary, which is empty when a layer runs alone."""
     arguments, options = call
     if any(isinstance(each, Mapping) for each in (*arguments, *options.values())):
         try:
-            with attending_with(lambda query, *_: query.transpose(1, 2)):
-                layer(*arguments, **options)
+            skeleton.dry_run(index, call)
         except KeyError:
             return True
     return False

@@ -1,5 +1,6 @@
 """The checkpoint's unchanged model, in float32 with eager attention. Each module has its weights only while it runs."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,17 @@ from transformers import PreTrainedConfig
 
 from lazyllm_runtime.backends.torch.weightless_model import find_layers, set_parameter, weightless_model
 
+# Its advice to install faster kernels would read as if the bundle were slow without them.
+_KERNELS_LOGGER = logging.getLogger("transformers.integrations.hub_kernels")
+
+
+def _is_not_advice(record: logging.LogRecord) -> bool:
+    return "falling back to its reference" not in str(record.msg)
+
 
 def streamed_model(config: PreTrainedConfig, weight: Callable[[str], Tensor]) -> Any:
     """`weight` gives a parameter by name."""
+    _KERNELS_LOGGER.addFilter(_is_not_advice)
     model = weightless_model(config, torch.float32, "eager")
     layers_name, layers = find_layers(model)
     for name, module in model.named_modules():

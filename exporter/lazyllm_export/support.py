@@ -4,7 +4,6 @@ import logging
 import re
 from typing import Any
 
-from torch import nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -13,6 +12,7 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
 
+from lazyllm_runtime.backends.torch.delegated_recurrence import mixers, require_delegable
 from lazyllm_runtime.backends.torch.weightless_model import find_layers, has_experts
 from lazyllm_runtime.errors import LazyLLMError, require_integer
 
@@ -25,7 +25,7 @@ _SWITCHES = {
     "add_cross_attention": "an encoder",
     "alibi": "ALiBi position biases",
 }
-_LAYER_TYPES = ("attention", "full_attention", "sliding_attention", "chunked_attention")
+_LAYER_TYPES = ("attention", "full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv")
 _PARTS = "text_config", "vision_config", "audio_config"
 _IMAGE_PROCESSORS = "Idefics3Processor", "SmolVLMProcessor", "LlavaProcessor"
 """The models that use these put visual tokens among the text's, with the same positions and causal attention."""
@@ -64,7 +64,7 @@ def refuse_unsupported_settings(config: PreTrainedConfig) -> None:
             raise LazyLLMError(f"this {config.model_type!r} model has {feature} ({name}), which is not supported")
     for kind in _own_setting(config, "layer_types") or ():
         if kind not in _LAYER_TYPES:
-            raise LazyLLMError(f"layers of the type {kind!r} are not supported, nor other state-space or linear layers")
+            raise LazyLLMError(f"layers of the type {kind!r} are not supported; those of {', '.join(_LAYER_TYPES)} are")
     for rope in _rope_settings(config):
         if rope["rope_type"] not in _ROPE_TYPES:
             raise LazyLLMError(f"the rope type {rope['rope_type']!r} is not supported; {', '.join(_ROPE_TYPES)} are")
@@ -79,13 +79,10 @@ def refuse_unsupported_settings(config: PreTrainedConfig) -> None:
 
 def refuse_unsupported_modules(model: Any) -> None:
     for index, layer in enumerate(find_layers(model)[1]):
+        for mixer in mixers(layer):
+            require_delegable(index, mixer)
         for module in layer.modules():
             name = type(module).__name__
-            if isinstance(module, nn.Conv1d):
-                raise LazyLLMError(
-                    f"layer {index} has a convolution over tokens; "
-                    "state-space, recurrent, convolution and linear-attention layers are not supported"
-                )
             if name.endswith("Experts") and "Shared" not in name and not has_experts(module):
                 raise LazyLLMError(
                     f"layer {index} has a mixture of experts ({name}) that does not go through transformers' "

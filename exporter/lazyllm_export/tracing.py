@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from lazyllm_export.recurrences import recurrence_marker
 from lazyllm_runtime.backends.torch.skeleton import Skeleton
 
 MARKER_DOMAIN = "lazyllm.marker"
@@ -47,7 +48,7 @@ def trace_layer(skeleton: Skeleton, index: int) -> Traced:
         call = skeleton.layer_calls(torch.zeros_like(rows), positions, index + 1)[index]
         is_complex = any(isinstance(each, Tensor) and each.is_complex() for each in tree_leaves(call))
         with _ComplexAsPairs() if is_complex else nullcontext():
-            return skeleton.run_layer(index, states.index_select(0, rows), call, attention_marker)
+            return skeleton.run_layer(index, states.index_select(0, rows), call, attention_marker, recurrence_marker)
 
     return _trace_decoder(
         skeleton,

@@ -20,8 +20,9 @@ from lazyllm_export.staging import Staging
 from lazyllm_export.streamed_model import streamed_model
 from lazyllm_export.whole_model import as_whole_model
 from lazyllm_export.widened_graph import WidenedGraph
+from lazyllm_runtime.backends.onnxruntime.stored_recurrence import STATE
 from lazyllm_runtime.backends.torch.weightless_model import find_layers, has_experts
-from lazyllm_runtime.bundle.manifest import Attention, ModelShape, layer_name
+from lazyllm_runtime.bundle.manifest import Attention, ModelShape, Recurrence, layer_name
 from lazyllm_runtime.errors import LazyLLMError
 
 Floats = NDArray[np.float32]
@@ -39,6 +40,7 @@ class Verification:
         staging: Staging,
         shape: ModelShape,
         attention: Sequence[Attention],
+        recurrences: Sequence[Recurrence | None],
         dtype: str,
         weight: Callable[[str], Tensor],
         report: Callable[[str], None],
@@ -46,6 +48,7 @@ class Verification:
         """`weight` gives a parameter in float32, rounded as the bundle's is."""
         self._checkpoint, self._staging = checkpoint, staging
         self._heads = [each.heads_in(shape) for each in attention]
+        self._state_sizes = [each.state_size if each else 0 for each in recurrences] or [0] * shape.layers
         self._dtype, self._weight, self._report = dtype, weight, report
         self._has_experts = any(map(has_experts, checkpoint.model.modules()))
         count = min(_TOKENS, shape.max_context)
@@ -95,7 +98,8 @@ class Verification:
     def _run_layer(self, index: int) -> Floats:
         """In three calls, as in serving: a prefill, more rows under a mask, and one row."""
         graph, count, found = self._graph(layer_name(index)), len(self._states), []
-        keys = values = np.zeros((1, self._heads[index].kv_heads, count, self._heads[index].head_size), np.float32)
+        cache = np.zeros((1, self._heads[index].kv_heads, count, self._heads[index].head_size), np.float32)
+        carried = {"key_cache": cache, "value_cache": cache, STATE: np.zeros((1, self._state_sizes[index]), np.float32)}
         for call, (start, stop) in enumerate(pairwise(sorted({0, count * 3 // 4, count - 1, count}))):
             results = graph(
                 states=self._states,
@@ -104,10 +108,10 @@ class Verification:
                 first_slot=np.array([start]),
                 key_positions=self._positions[:stop],
                 masked=np.array([call == 1]),
-                key_cache=keys,
-                value_cache=values,
+                starts=np.array([0, stop - start], np.int32),
+                **carried,
             )
-            keys, values = results["key_cache_out"], results["value_cache_out"]
+            carried = {name: results[f"{name}_out"] for name in carried if f"{name}_out" in results}
             found.append(results["hidden"])
         return np.concatenate(found)
 

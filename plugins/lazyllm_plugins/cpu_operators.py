@@ -23,6 +23,8 @@ ROTATION_BLOCK = 64
 """The only one that QuantiseRows has."""
 EXPERT_OUTPUTS, EXPERT_INPUTS, MOST_EXPERT_INPUTS = 16, 16, 2**15
 """The expert operators take multiples of the first two. For W8A8, the inputs are a multiple of ROTATION_BLOCK."""
+RECURRENT_COLUMNS, MOST_TAPS, MOST_KEY_SIZE = 16, 16, 512
+"""Convolve takes a multiple of the first as its channels, and Scan as its value size."""
 
 _FOLDER = Path(__file__).with_name("cpu")
 _PROCESSORS = {

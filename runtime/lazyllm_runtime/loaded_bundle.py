@@ -10,6 +10,7 @@ from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.additions import REGISTERS, STREAMS, addition_role, read_addition
 from lazyllm_runtime.cache.disk_prefix_cache import DiskPrefixCache
+from lazyllm_runtime.cache.hybrid_prefix_cache import HybridPrefixCache
 from lazyllm_runtime.cache.kv_pool import MEGABYTE, KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.cache.prefixes import store_for
@@ -26,6 +27,7 @@ from lazyllm_runtime.planning.scorers.meaning import MeaningScorer
 from lazyllm_runtime.planning.scorers.words import WordScorer
 from lazyllm_runtime.planning.sources import Source, SourceReader
 from lazyllm_runtime.planning.warm_prefix import WarmPrefixes
+from lazyllm_runtime.pruning.hybrid import refuse_if_hybrid
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import (
     DEFAULT,
@@ -54,8 +56,8 @@ class LoadedBundle:
         # After the prefix cache, whose memory is then not counted as free.
         pool = KVPool(backend, None if settings.kv_cache_mb is None else _bytes(settings.kv_cache_mb))
         self.engine = Engine(Scheduler(backend, pool, prefix_cache, settings.max_sequences))
-        self.warm_prefixes = WarmPrefixes(self.engine)
         self.sources = SourceReader(self.encoder)
+        self.warm_prefixes = WarmPrefixes(self.engine, self.sources.message_ends)
         self.vocabulary = Vocabulary(self.encoder.tokenizer, self.manifest.shape.vocab_size, self.end_token_ids)
         budget = _bytes(settings.documents_cache_mb)
         self.answerer = Answerer(self.engine, self.manifest, self.encoder, budget, settings.documents_cache)
@@ -117,7 +119,8 @@ def _prefix_cache(backend: Backend, settings: EngineSettings) -> PrefixCache | N
         with backend.memory.active():
             store = store_for(backend, _bytes(megabytes))
             if folder is None:
-                return PrefixCache(store)
+                return HybridPrefixCache(store) if backend.manifest.recurrences else PrefixCache(store)
+            refuse_if_hybrid(backend.manifest, "prefix_cache_dir (--prefix-cache-dir)", "use prefix_cache_mb alone")
             return DiskPrefixCache(store, backend, Path(folder).absolute(), _bytes(settings.prefix_cache_dir_mb))
     except MemoryError:
         raise LazyLLMError(f"not enough memory for a prefix cache of {megabytes:g} MB; make it smaller") from None

@@ -60,7 +60,12 @@ def test_a_kind_of_layer_is_traced_once(tmp_path, monkeypatch):
         ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 8}, "per-layer inputs"),
         ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 1}, "share keys and values"),
         ("mamba", {}, "state-space"),
-        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "'conv'"),
+        (
+            "jamba",
+            {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+            "scan_forward.*state-space",
+        ),
+        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"], "conv_L_cache": 1}, "these sizes"),
         ("openai-gpt", {}, "AttentionInterface"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
     ],

@@ -64,7 +64,7 @@ def test_the_end_tokens_may_be_the_whole_models(tmp_path):
     [
         ("qwen2_audio", False, "takes sound.*--text-only"),
         ("mllama", True, "even with --text-only"),
-        ("qwen3_5", True, "linear_attention"),
+        ("qwen3_5", False, "--text-only"),
     ],
 )
 def test_what_is_left_is_refused_by_name(family, text_only, message, tmp_path):

@@ -3,6 +3,7 @@
 import random
 import re
 import threading
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,9 +14,12 @@ from lazyllm_runtime.backends.choice import open_backend
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.hybrid import suited_to
+from lazyllm_runtime.pruning.policy_names import resolve_policy
 from lazyllm_runtime.request_maker import RequestMaker
 from tests.checkpoints import CONTEXT, LAYERS, random_prompt
 from tests.engines import ManualRun, Recorder, backend_of, fill_of, on, record_calls, scheduler_of, tune, watching
+from tests.hybrids import STORED_BUNDLE
 from tests.methods import SETTINGS
 from tests.schedules import EDGE_SCHEDULES, cuts, random_policy
 
@@ -27,20 +31,24 @@ NO_REVIVAL = {"cuts": cuts((0, 0.25)), "revive": 0}
 @pytest.fixture(scope="module")
 def with_settings(bundle):
     """LLMs on back ends that are loaded once, so only one may be in use at a time."""
-    backend = cache(lambda name: open_backend(Bundle(bundle), name.split()[0], "cpu", 1, "stored" in name))
+    stored = cache(lambda name: Bundle(STORED_BUNDLE if "hybrid" in name else bundle))
+    backend = cache(lambda name: open_backend(stored(name), name.split()[0], "cpu", 1, "stored" in name))
 
     def make(name="onnxruntime", **settings):
         llm = LLM.__new__(LLM)
-        llm._model = Model(Bundle(bundle), backend(name), EngineSettings(**settings))
+        llm._model = Model(stored(name), backend(name), EngineSettings(**settings))
         return llm
 
     return make
 
 
-def random_job(generator):
+def random_job(generator, manifest):
     seed = generator.randrange(1000)
     mixed = {"cuts": cuts((2, 0.5)), "critiprefill": SETTINGS}
     policy = generator.choice(["dense", "paper", NO_REVIVAL, mixed, random_policy(seed), random_policy(seed + 1)])
+    if manifest.recurrences:
+        nearest = suited_to(manifest, resolve_policy(policy, replace(manifest, recurrences=[])))
+        policy = replace(nearest, critiprefill=None)
     sampling = generator.choice([{}, {"temperature": 0.8, "top_p": 0.9, "seed": seed}])
     prompt = random_prompt(generator.randint(0, 20)) + random_prompt(generator.randint(1, 40), seed)
     return prompt, generator.choice([1, 5, 60, 110]), policy, sampling
@@ -52,13 +60,21 @@ def tokens_by_layer(steps):
 
 
 @pytest.mark.parametrize(
-    ("backend", "seeds"), [("onnxruntime", range(16)), ("torch", range(16, 18)), ("onnxruntime stored", range(18, 21))]
+    ("backend", "seeds"),
+    [
+        ("onnxruntime", range(16)),
+        ("torch", range(16, 18)),
+        ("onnxruntime stored", range(18, 21)),
+        ("onnxruntime hybrid", range(4)),
+        ("torch hybrid", range(7, 8)),
+    ],
 )
 def test_any_mix_gives_each_sequence_what_it_gets_alone(llm, with_settings, monkeypatch, backend, seeds):
     preempted = cancelled = widest = 0
+    llm = with_settings("onnxruntime hybrid") if "hybrid" in backend else llm
     for seed in seeds:
         generator = random.Random(seed)
-        jobs, reuses = [random_job(generator) for _ in range(7)], seed % 4 == 3
+        jobs, reuses = [random_job(generator, llm._model.manifest) for _ in range(7)], seed % 4 == 3
         largest = max(scheduler_of(llm).pool.most_bytes(llm._model.generation(*job[:3]).prompt.plan) for job in jobs)
         shared = with_settings(
             backend,
@@ -102,6 +118,7 @@ def test_any_mix_gives_each_sequence_what_it_gets_alone(llm, with_settings, monk
         widest = max(widest, *(len(rows) for _, rows in calls))
     assert (widest > 1) == ("stored" not in backend)
     assert backend != "onnxruntime" or (preempted > 3 and cancelled > 3)
+    assert backend != "onnxruntime hybrid" or preempted
 
 
 def answers(llm, prompt, new_tokens, policy="dense", n=1, **options):

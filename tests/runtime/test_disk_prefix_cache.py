@@ -174,7 +174,7 @@ def test_rows_of_any_type_and_width_come_back_and_only_to_a_cache_of_that_kind(l
             each.grow(range(LAYERS), 60)
         for array in (array for layer in range(LAYERS) for array in written.pair(layer)):
             array[:] = generator.integers(0, 100, array.shape)
-        cache.add(LAYERS, token_ids, Allocation(None, written, None, []))
+        cache.add(LAYERS, token_ids, Allocation(None, written, None, None, []))
         cache.files.flush()
         for index, prefix in enumerate(restarted(*kind).find(LAYERS, token_ids)):
             prefix.load_into(read, range(LAYERS), 25 * index)

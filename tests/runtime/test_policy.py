@@ -19,7 +19,7 @@ def resolve_policy(policy, layers, **stored):
     policies = {name: SimpleNamespace(policy=content) for name, content in stored.items()}
     shape = SimpleNamespace(layers=layers, heads=9)
     return policy_names.resolve_policy(
-        policy, SimpleNamespace(shape=shape, policies=policies, vision=None, registers={})
+        policy, SimpleNamespace(shape=shape, policies=policies, vision=None, registers={}, recurrences=[])
     )
 
 

@@ -207,7 +207,10 @@ def test_every_ladder_is_valid_for_any_model(layers):
         for reader in layers // 2, layers - 1:
             ladder = full_ladder(surveyed(layers, finders, reader), shape)
             assert ladder
-            assert all(resolve_policy(each, SimpleNamespace(shape=shape)).cuts or each.routing for each in ladder)
+            assert all(
+                resolve_policy(each, SimpleNamespace(shape=shape, recurrences=[])).cuts or each.routing
+                for each in ladder
+            )
 
 
 def test_probes_fit_differ_and_know_where_their_answers_are(long_bundle):

@@ -36,7 +36,9 @@ def test_a_good_bundle_passes(engine_bundle, checkpoint, backend):
     report = compare(engine_bundle, checkpoint, backend, {"cuts": cuts((0, 0.5), (1, 0.3), (4, 0.1))})
     assert report.faults == []
     assert list(report.errors) == ["dense", "pruned"]
-    assert all(0 < error < 1e-4 for stage, error in report.errors["pruned"].items() if stage != "embedding")
+    assert all(error < 1e-4 for error in report.errors["pruned"].values())
+    # A look-up is exact, and one norm and matmul of a few rows may be.
+    assert all(error > 0 for stage, error in report.errors["pruned"].items() if stage not in ("embedding", "head"))
 
 
 def test_the_command_passes_a_good_bundle_and_names_a_damaged_layer(bundle_copy, checkpoint):

@@ -14,7 +14,7 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.settings import MOST_SEQUENCES
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 from lazyllm_runtime.pruning.policy import policy_to_json
-from lazyllm_runtime.pruning.policy_names import DENSE, PAPER, resolve_policy
+from lazyllm_runtime.pruning.policy_names import DENSE, example_policy, resolve_policy
 from lazyllm_runtime.writing import replace_text
 from lazyllm_tools.bench import load, report, workloads
 from lazyllm_tools.bench.engines import Ours
@@ -95,7 +95,7 @@ def bench_bundle(
     requests = requests or (2 * clients if clients else 1)
     if clients and requests < clients:
         raise LazyLLMError(f"--requests is {requests}, too few for {clients} clients")
-    names = dict.fromkeys([DENSE, *(policy or manifest.policies or [PAPER])])
+    names = dict.fromkeys([DENSE, *(policy or manifest.policies or [example_policy(manifest)])])
     policies = {name: resolve_policy(name, manifest) for name in names}
     peer_names = _peer_names(peer)
     loads = _workloads(bundle, lengths, data or [], tasks, new_tokens, rounds * requests)

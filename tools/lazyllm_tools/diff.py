@@ -16,6 +16,7 @@ from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_runtime.backends.base import working_rows
 from lazyllm_runtime.backends.choice import choose_backend, open_backend
 from lazyllm_runtime.backends.onnxruntime.sessions import read_graph
+from lazyllm_runtime.backends.onnxruntime.stored_recurrence import STARTS, STATE
 from lazyllm_runtime.backends.torch.skeleton import Skeleton
 from lazyllm_runtime.backends.torch.weightless_model import model_with_weights, stored_names
 from lazyllm_runtime.bundle import Bundle, w8a8
@@ -24,7 +25,7 @@ from lazyllm_runtime.bundle.quantisation import BLOCK, CODES
 from lazyllm_runtime.bundle.weights import stored_config, stored_tensors, stored_weights
 from lazyllm_runtime.errors import LazyLLMError, explaining_memory_errors, require_integer
 from lazyllm_runtime.pruning.policy import Policy
-from lazyllm_runtime.pruning.policy_names import PolicyLike, resolve_policy
+from lazyllm_runtime.pruning.policy_names import PolicyLike, example_policy, resolve_policy
 from lazyllm_runtime.text.prompts import PromptEncoder
 from lazyllm_tools.diff_runners import BundleRunner, Floats, Selection, TransformersRunner, stage_names
 from lazyllm_tools.source_model import source_checkpoint, source_model
@@ -96,8 +97,9 @@ class Diff:
         if threads:
             torch.set_num_threads(threads)
 
-    def compare(self, prompt: str | None, policy: PolicyLike) -> Report:
-        prompt_ids, pruned = self._encode(prompt), resolve_policy(policy, self._bundle.manifest)
+    def compare(self, prompt: str | None, policy: PolicyLike | None) -> Report:
+        prompt_ids, manifest = self._encode(prompt), self._bundle.manifest
+        pruned = resolve_policy(example_policy(manifest) if policy is None else policy, manifest)
         if pruned.critiprefill:
             raise LazyLLMError("lazyllm-diff does not check critiprefill; give a policy without it")
         pruned = replace(pruned, min_prompt_tokens=0, min_keep=0)  # Or a short prompt would test no pruning.
@@ -135,9 +137,10 @@ class Diff:
         cache = np.zeros((1, kv_heads, shape.max_context, head_size), dtype)
         inputs = {"states": states, "rows": rows, "first_slot": np.array([0]), "key_cache": cache, "value_cache": cache}
         inputs |= dict.fromkeys(("positions", "key_positions"), rows.astype(np.float32))
-        switches = {"masked": np.array([False]), "mask_switch": np.zeros(1, np.int64)}  # The second, in old bundles.
-        graph = read_graph(self._bundle, layer_name(layer)).graph
-        inputs |= {value.name: switches[value.name] for value in graph.input if value.name in switches}
+        inputs |= {"masked": np.array([False]), "mask_switch": np.zeros(1, np.int64)}  # The second, in old bundles.
+        if kind := manifest.recurrence_of(layer):
+            inputs |= {STARTS: np.array([0, len(rows)], np.int32), STATE: np.zeros((1, kind.state_size), np.float32)}
+        inputs = {value.name: inputs[value.name] for value in read_graph(self._bundle, layer_name(layer)).graph.input}
         try:
             with path.open("x") as file, G_LOGGER.verbosity(G_LOGGER.CRITICAL):
                 save_json([inputs], file)

@@ -15,7 +15,9 @@ def diff_bundle(
     prompt: Annotated[
         str | None, Option(help="The text to take activations from. Default: a short built-in one.")
     ] = None,
-    policy: Annotated[str, Option(help="The policy of the pruned run.")] = "paper",
+    policy: Annotated[
+        str | None, Option(help="The policy of the pruned run. Default: paper, or the nearest that the model can run.")
+    ] = None,
     backend: BackendOption = None,
     device: DeviceOption = None,
     save_inputs: Annotated[

@@ -18,6 +18,7 @@ from lazyllm_export.router_ties import Routing, settle
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.backends.slot_index import HIDDEN, AttentionMetadata
+from lazyllm_runtime.backends.torch.delegated_recurrence import mixers
 from lazyllm_runtime.backends.torch.weightless_model import find_layers, has_experts, weightless_model
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import layer_name
@@ -155,6 +156,9 @@ class TransformersRunner(_Runner):
                     layer.register_forward_pre_hook(partial(self._before, index, outputs), with_kwargs=True)
                 )
                 hooks.enter_context(layer.register_forward_hook(partial(self._after, index, outputs, stored)))
+                for mixer in mixers(layer):
+                    vars(mixer)["forward"] = partial(_on_tokens, recording.outputs(index + 1)[0], mixer.forward)
+                    hooks.callback(vars(mixer).pop, "forward")
                 if any(map(has_experts, layer.modules())):
                     vars(layer)["forward"] = partial(self._following_ties, index, layer.forward)
                     hooks.callback(vars(layer).pop, "forward")
@@ -228,3 +232,12 @@ class TransformersRunner(_Runner):
         hidden[_ISOLATED] = 0
         hidden[_ISOLATED, tokens] = torch.from_numpy(states)
         return hidden
+
+
+def _on_tokens(
+    tokens: list[int], forward: Callable[..., Tensor], hidden_states: Tensor, *others: Any, **options: Any
+) -> Tensor:
+    """No mask hides a token from a recurrence, so it is given only those that reached its layer."""
+    result = torch.zeros_like(hidden_states)
+    result[:, tokens] = forward(hidden_states[:, tokens], *others, **options)
+    return result

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from lazyllm_runtime.backends.state_pool import COPIES
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.bundle.manifest import PALETTE_BITS, Experts, Manifest, Vision
@@ -41,6 +42,7 @@ def describe_bundle(
                 f"{shape.layers} layers of width {shape.hidden_size}, {shape.heads} heads, {shape.kv_heads} KV heads",
             ],
             *([["Experts", _experts(manifest.experts)]] if manifest.experts else []),
+            *([["Recurrent", _recurrent(manifest)]] if manifest.recurrences else []),
             ["Context", f"{shape.max_context:,} tokens"],
             [
                 "Drafts",
@@ -68,6 +70,12 @@ def _experts(experts: Experts) -> str:
     return f"{experts.a_token} of {experts.count} for each token, in {experts.layers} of the layers"
 
 
+def _recurrent(manifest: Manifest) -> str:
+    kinds = [each for each in manifest.recurrences if each]
+    names = " and ".join(dict.fromkeys(each.rule or "convolution" for each in kinds))
+    return f"{len(kinds)} of the layers ({names}), with {_megabytes(COPIES * manifest.state_bytes)} for each sequence"
+
+
 def _facts(manifest: Manifest) -> dict[str, Any]:
     loaded = ".engine" if manifest.engines else ".safetensors"
     weights = sum(file.size for role, file in manifest.files.items() if role.endswith(loaded))
@@ -86,11 +94,13 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
         "dtype": manifest.dtype,
         "max_context": manifest.shape.max_context,
         "shape": asdict(manifest.shape),
+        "recurrent_layers": [layer for layer, each in enumerate(manifest.recurrences) if each],
         "size_bytes": sum(file.size for file in manifest.files.values()),
         "memory_bytes": {
             "weights": weights,
             "kv_cache_a_token": a_token,
-            "with_a_full_context": weights + a_token * manifest.shape.max_context,
+            "recurrent_states": COPIES * manifest.state_bytes,
+            "with_a_full_context": weights + COPIES * manifest.state_bytes + a_token * manifest.shape.max_context,
         },
         "generation_defaults": manifest.generation_defaults,
         "streams": manifest.streams or None,

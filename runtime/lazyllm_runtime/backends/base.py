@@ -13,6 +13,7 @@ from lazyllm_runtime.backends.kv_cache import ArrayCache, KVCache
 from lazyllm_runtime.backends.memory import Array, Indices, Memory, round_up, shaped
 from lazyllm_runtime.backends.paged.slot_pool import SlotPool
 from lazyllm_runtime.backends.pixels import normalised
+from lazyllm_runtime.backends.state_pool import StatePool
 from lazyllm_runtime.bundle.manifest import ENCODER, Manifest, importance_names, queries_name
 
 Graph = Callable[..., None]
@@ -68,6 +69,7 @@ class Backend(ABC):
             self._queries = zeros((chunk, manifest.query_width), manifest.dtype)
             self._positions, self._aux_rows = zeros((chunk,), "float32"), zeros((chunk,), "int64")
             self._every_row = memory.array(np.arange(chunk))
+            self.state_pool = StatePool(memory, manifest)
 
     def new_kv_cache(self) -> KVCache:
         return ArrayCache(self.memory, self.manifest)

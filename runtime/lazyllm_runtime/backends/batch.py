@@ -35,6 +35,8 @@ class Segment:
     """Whether it comes after the prefill, and so has few rows."""
     token_ids: Indices | None = None
     """If given, the rows have no states yet, and the call that runs layer 0 embeds them."""
+    state_row: int = 0
+    """In the state pool. Recurrent layers read this copy, and write the other."""
 
     def __len__(self) -> int:
         return len(self.states)
@@ -54,7 +56,7 @@ class QueryWindow:
 
 
 class ForwardBatch:
-    """The rows of several sequences, one after another. Only attention treats the sequences apart."""
+    """The rows of several sequences, one after another. Only attention and recurrences treat the sequences apart."""
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments

@@ -1,6 +1,7 @@
 """One sequence's keys and values."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from lazyllm_runtime.bundle.manifest import Manifest
 
 
 class KVCache(ABC):
-    """Each layer has its own length, so a pruned layer's cache is small.
+    """Each layer has its own length, so a pruned layer's cache is small. It is never given a recurrent layer.
 
     A paged cache has no `pair`, and replaces every method that is built on it here.
     """
@@ -27,13 +28,13 @@ class KVCache(ABC):
         """Keys and values, each [1, kv_heads, capacity, head_size]. Ask again after any cache has grown."""
 
     @abstractmethod
-    def grow(self, layers: range, slots: int) -> None:
+    def grow(self, layers: Sequence[int], slots: int) -> None:
         """Make room for `slots` in each of the layers, and keep what they hold."""
 
     @abstractmethod
     def release(self) -> None: ...
 
-    def read(self, layers: range, slots: range, into: Array) -> None:
+    def read(self, layers: Sequence[int], slots: range, into: Array) -> None:
         """into [layers, 2, kv_heads, slots, head_size]"""
         for layer, pair in zip(layers, into, strict=True):
             pair[0], pair[1] = (_recut(each, pair.shape[1], pair.shape[3]) for each in self.load(layer, slots))
@@ -54,13 +55,13 @@ class KVCache(ABC):
         keys, values = (cache.reshape(-1, head_size)[flat_slots] for cache in pair)
         return keys, values
 
-    def start_from(self, other: "KVCache", layers: range, slots: int) -> None:
+    def start_from(self, other: "KVCache", layers: Sequence[int], slots: int) -> None:
         """Its first `slots`, which are reserved, become the other's."""
         for layer in layers:
             for own, source in zip(self.pair(layer), other.pair(layer), strict=True):
                 own[:, :, :slots] = source[:, :, :slots]
 
-    def write(self, layers: range, first_slot: int, keys_and_values: Array) -> None:
+    def write(self, layers: Sequence[int], first_slot: int, keys_and_values: Array) -> None:
         for layer, pair in zip(layers, keys_and_values, strict=True):
             for cache, part in zip(self.pair(layer), pair, strict=True):
                 self._memory.upload(
@@ -79,7 +80,7 @@ class ArrayCache(KVCache):
     def pair(self, layer: int) -> tuple[Array, Array]:
         return self._pairs[layer]
 
-    def grow(self, layers: range, slots: int) -> None:
+    def grow(self, layers: Sequence[int], slots: int) -> None:
         for layer in layers:
             _, kv_heads, head_size = self._manifest.heads_of(layer)
             shape = 1, kv_heads, slots, head_size

@@ -4,8 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyllm_runtime.backends.base import Backend, Tuning
-from lazyllm_runtime.backends.batch import ForwardBatch
+from lazyllm_runtime.backends.batch import ForwardBatch, Segment
 from lazyllm_runtime.backends.memory import Array, Memory
+from lazyllm_runtime.backends.state_pool import other_copy
 from lazyllm_runtime.bundle.manifest import Manifest, layer_name
 
 
@@ -33,18 +34,22 @@ class StoredGraphsBackend(Backend):
             "masked": np.array([masked]),
         }
         for turn, layer in enumerate(layers):
-            keys, values = segment.kv_cache.pair(layer)
-            self._layers[layer](
-                states=self._sides[turn % 2],
-                hidden=hidden[1 - turn % 2],
-                queries=self._queries_of(layer, count),
-                key_cache=keys,
-                value_cache=values,
-                key_cache_out=keys,
-                value_cache_out=values,
-                **shared,
-            )
+            own = self._carried(layer, segment)
+            self._layers[layer](states=self._sides[turn % 2], hidden=hidden[1 - turn % 2], **own, **shared)
         return hidden[len(layers) % 2]
+
+    def _carried(self, layer: int, segment: Segment) -> dict[str, Array]:
+        if self.manifest.recurrence_of(layer):
+            states, row = self.state_pool.states[:, self.state_pool.columns(range(layer, layer + 1))], segment.state_row
+            starts = np.array([0, len(segment)], np.int32)
+            return {
+                "starts": starts,
+                "recurrent_state": states[row, None],
+                "recurrent_state_out": states[other_copy(row), None],
+            }
+        keys, values = segment.kv_cache.pair(layer)
+        caches = {"key_cache": keys, "value_cache": values, "key_cache_out": keys, "value_cache_out": values}
+        return {"queries": self._queries_of(layer, len(segment)), **caches}
 
     def head(self, count: int, finished: bool) -> NDArray[np.float32]:
         logits = self.memory.zeros((count * self.manifest.shape.vocab_size,), "float32")

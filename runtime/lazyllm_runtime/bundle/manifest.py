@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 FORMAT_NAME = "lazyllm-trt bundle"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST_NAME = "manifest.json"
 HEAD_ROWS = 64
 ENCODER = "encoder"
@@ -23,6 +23,7 @@ RERANKER_ROLES = "reranker.graph", "reranker.tokenizer"
 """Their endings keep them out of the model's own files, whose digest document caches and additions hold."""
 RERANKER_WINDOWS = range(16, 513)
 TILED, CROPPED, PADDED, STRETCHED = IMAGE_LAYOUTS = "tiled", "cropped", "padded", "stretched"
+GATED_DELTA, MAMBA2 = SCAN_RULES = "gated_delta", "mamba2"
 TARGETS = ("onnxruntime", "tensorrt", "torch")
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 W8A8 = "w8a8"
@@ -78,6 +79,43 @@ class Attention:
 
     def heads_in(self, shape: ModelShape) -> Heads:
         return Heads(*self.heads or (shape.heads, shape.kv_heads, shape.head_size))
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """What a recurrent layer has in place of attention: a causal convolution of each channel, and perhaps a scan."""
+
+    channels: int
+    taps: int
+    silu: bool
+    """Whether that follows the convolution."""
+    rule: str = field(default_factory=str)
+    """One of SCAN_RULES. Empty, with the sizes below 0, if there is no scan."""
+    heads: int = field(default_factory=int)
+    key_heads: int = field(default_factory=int)
+    key_size: int = field(default_factory=int)
+    value_size: int = field(default_factory=int)
+
+    @property
+    def width(self) -> int:
+        """Of a row of its result."""
+        return self.heads * self.value_size if self.rule else self.channels
+
+    @property
+    def history_size(self) -> int:
+        """A state starts with the convolution's last inputs, [taps - 1, channels]."""
+        return (self.taps - 1) * self.channels
+
+    @property
+    def state_size(self) -> int:
+        """The rest of it is the scan's, [heads, key_size, value_size]."""
+        return self.history_size + self.heads * self.key_size * self.value_size
+
+    @property
+    def first_channels(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values, in the convolution's result."""
+        keys = self.key_heads * self.key_size
+        return (0, keys, 2 * keys) if self.rule == GATED_DELTA else (self.width + keys, self.width, 0)
 
 
 @dataclass(frozen=True)
@@ -196,6 +234,8 @@ class Manifest:
     reranker_declined: bool = field(default_factory=bool)
     """After `--reranker none`, so that a later calibration adds none."""
     experts: Experts | None = None
+    recurrences: list[Recurrence | None] = field(default_factory=list)
+    """By layer, or empty if every layer attends. A recurrent layer's entry in `attention` only holds its place."""
 
     @property
     def has_chosen_reranker(self) -> bool:
@@ -218,8 +258,24 @@ class Manifest:
         """The most numbers in a token's queries, in any layer."""
         return max(each.heads * each.head_size for each in map(self.heads_of, range(self.shape.layers)))
 
+    @property
+    def state_bytes(self) -> int:
+        """Of one copy of a sequence's recurrent states."""
+        return 4 * self.state_size(self.shape.layers)
+
     def heads_of(self, layer: int) -> Heads:
         return self.attention[layer].heads_in(self.shape)
+
+    def recurrence_of(self, layer: int) -> Recurrence | None:
+        return self.recurrences[layer] if self.recurrences else None
+
+    def attending(self, layers: range) -> Sequence[int]:
+        """Those of them that have a KV cache."""
+        return [layer for layer in layers if not self.recurrences[layer]] if self.recurrences else layers
+
+    def state_size(self, layers: int) -> int:
+        """The float32 numbers in a sequence's recurrent states, in that many first layers."""
+        return sum(each.state_size for each in self.recurrences[:layers] if each)
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_NAME, **asdict(self)}, indent=1) + "\n"
@@ -235,7 +291,7 @@ def queries_name(index: int) -> str:
 
 
 def half_names(index: int) -> tuple[str, str]:
-    """The parts of a layer before and after its attention."""
+    """The parts of a layer before and after its attention, or its recurrence."""
     return f"qkv_{index:02d}", f"mlp_{index:02d}"
 
 
@@ -261,8 +317,10 @@ def engine_names(layers: int, has_vision: bool) -> list[str]:
     return ["embedding", "head", "top_k", "merge", *halves, *[ENCODER] * has_vision]
 
 
-def format_version_for(attention: Sequence[Attention], experts: Experts | None) -> int:
+def format_version_for(attention: Sequence[Attention], experts: Experts | None, is_hybrid: bool) -> int:
     """The earliest that holds them. A release that reads only version 2 would pass over sinks in silence."""
+    if is_hybrid:
+        return 4
     return 3 if experts or any(each.sinks or each.heads for each in attention) else 2
 
 
@@ -337,10 +395,28 @@ def _check_values(manifest: Manifest) -> None:
     for each in manifest.attention:
         if not _is_possible(each, manifest.shape):
             raise ValueError(f"attention includes {each}")
+    if manifest.recurrences and (len(manifest.recurrences) != manifest.shape.layers or all(manifest.recurrences)):
+        raise ValueError(f"layers is {manifest.shape.layers}, which recurrences does not fit")
+    for recurrence in filter(None, manifest.recurrences):
+        if not is_possible_recurrence(recurrence):
+            raise ValueError(f"recurrences includes {recurrence}")
     for stored in manifest.files.values():
         # Windows's rules are the stricter: both slashes and a drive letter lead elsewhere.
         if stored.name in ("", "..") or "\0" in stored.name or PureWindowsPath(stored.name).name != stored.name:
             raise ValueError(f"{MANIFEST_NAME} names {stored.name!r}, which is outside the folder")
+
+
+def is_possible_recurrence(each: Recurrence) -> bool:
+    sizes = each.heads, each.key_heads, each.key_size, each.value_size
+    if each.taps < 2 or each.channels < 1 or each.state_size > 2**28:
+        return False
+    if each.rule not in SCAN_RULES:
+        return not each.rule and not any(sizes)
+    return (
+        min(sizes) > 0
+        and each.heads % each.key_heads == 0
+        and each.channels == 2 * each.key_heads * each.key_size + each.width
+    )
 
 
 def _is_possible(attention: Attention, shape: ModelShape) -> bool:

@@ -20,7 +20,7 @@ from lazyllm_runtime.bundle.manifest import RERANKER_ROLES
 from lazyllm_runtime.cache.kv_pool import Allocation
 from lazyllm_runtime.cache.prefix_cache import FEWEST_TOKENS, PrefixCache
 from lazyllm_runtime.cache.prefix_files import Block, PrefixFiles, file_bytes, tokens_within
-from lazyllm_runtime.cache.prefixes import LayerwisePrefix, Prefix, PrefixStore
+from lazyllm_runtime.cache.prefixes import LayerwisePrefix, Prefix, PrefixStore, Snapshot
 from lazyllm_runtime.version import __version__
 
 _BLOCK_BYTES = 2**24
@@ -58,7 +58,7 @@ class DiskPrefixCache(PrefixCache):
         super().clear()
         self.files.clear()
 
-    def find(self, layers: int, token_ids: Indices) -> Iterator[Prefix]:
+    def find(self, layers: int, token_ids: Indices) -> Iterator[Prefix | Snapshot]:
         """Each from the disk holds only until the next is taken."""
         in_memory = list(super().find(layers, token_ids))
         return chain(in_memory, self._from_disk(layers, token_ids, sum(map(len, in_memory))))

@@ -4,9 +4,11 @@ import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.kv_cache import KVCache
+from lazyllm_runtime.backends.state_pool import COPIES, RecurrentStates
 from lazyllm_runtime.bundle.manifest import DTYPES
 from lazyllm_runtime.cache.aux_cache import AuxCache, aux_rows
 from lazyllm_runtime.errors import PromptTooLongError
@@ -29,6 +31,7 @@ class Allocation:
     plan: Plan
     kv_cache: KVCache
     aux_cache: AuxCache
+    recurrent: RecurrentStates
     slots: list[int]
     """By stage."""
     bytes: int = 0
@@ -39,11 +42,13 @@ class KVPool:
 
     def __init__(self, backend: Backend, budget_bytes: int | None) -> None:
         self._backend, self._shape, self._slot_pool = backend, backend.manifest.shape, backend.slot_pool
+        self._attending = cache(backend.manifest.attending)
+        self._recurrent_bytes = COPIES * backend.manifest.state_bytes
         if (free := backend.memory.free_bytes()) is not None and self._slot_pool:
             free -= self._slot_pool.prefixes_budget
         if budget_bytes is None:
             context = self._rounded(self._shape.max_context)
-            one_context = self._bytes(context * self._shape.layers, context)
+            one_context = self._bytes(context * len(self._attending(range(self._shape.layers))), context)
             budget_bytes = max(_DEFAULT_HOST_BUDGET, one_context) if free is None else int(KV_SHARE * free)
         elif free is not None and budget_bytes > _LARGEST_SHARE * free:
             budget_bytes = int(_LARGEST_SHARE * free)
@@ -67,7 +72,8 @@ class KVPool:
 
     def bytes_for(self, plan: Plan, slots: Sequence[int]) -> int:
         """`slots` is by stage."""
-        in_layers = (len(stage.layers) * self._rounded(count) for stage, count in zip(plan.stages, slots, strict=True))
+        by_stage = zip(plan.stages, slots, strict=True)
+        in_layers = (len(self._attending(stage.layers)) * self._rounded(count) for stage, count in by_stage)
         return self._bytes(sum(in_layers), self._aux_rows(plan))
 
     def most_bytes(self, plan: Plan) -> int:
@@ -103,7 +109,8 @@ class KVPool:
         """It counts against the budget from the first `reserve`."""
         backend = self._backend
         states = backend.memory.zeros((self._aux_rows(plan), self._shape.hidden_size), backend.manifest.dtype)
-        return Allocation(plan, backend.new_kv_cache(), AuxCache(states, plan.prompt_tokens), [0] * len(plan.stages))
+        aux_cache, recurrent = AuxCache(states, plan.prompt_tokens), RecurrentStates(backend.state_pool)
+        return Allocation(plan, backend.new_kv_cache(), aux_cache, recurrent, [0] * len(plan.stages))
 
     def reserve(self, held: Allocation, slots: Sequence[int]) -> bool:
         """False, with nothing changed, if the budget has no room."""
@@ -115,12 +122,13 @@ class KVPool:
             return False
         for stage, has, count in zip(held.plan.stages, held.slots, wanted, strict=True):
             if count > has:
-                held.kv_cache.grow(stage.layers, count)
+                held.kv_cache.grow(self._attending(stage.layers), count)
         held.slots, held.bytes, self._reserved_bytes = wanted, held.bytes + more, self._reserved_bytes + more
         return True
 
     def release(self, held: Allocation) -> None:
         held.kv_cache.release()
+        held.recurrent.release()
         held.bytes, self._reserved_bytes = 0, self._reserved_bytes - held.bytes
 
     def _rounded(self, slots: int) -> int:
@@ -132,4 +140,4 @@ class KVPool:
     def _bytes(self, slots_in_all_layers: int, states: int) -> int:
         shape = self._shape
         numbers = 2 * slots_in_all_layers * shape.kv_heads * shape.head_size + states * shape.hidden_size
-        return numbers * DTYPES[self._backend.manifest.dtype].itemsize
+        return numbers * DTYPES[self._backend.manifest.dtype].itemsize + self._recurrent_bytes

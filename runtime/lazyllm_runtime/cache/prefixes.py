@@ -1,6 +1,7 @@
 """Tokens that are kept outside any sequence, and where the prefix cache puts them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lazyllm_plugins.paging import PAGE_SLOTS
@@ -18,7 +19,7 @@ class CachedPrefix:
     """Consecutive prompt tokens that have passed the first stage, kept outside any sequence."""
 
     keys_and_values: Array
-    """[layers, 2, kv_heads, tokens, head_size], on the device or the host."""
+    """[attention layers, 2, kv_heads, tokens, head_size], on the device or the host."""
     states: Array | None = None
     """[tokens, hidden] None if no layer follows."""
 
@@ -28,7 +29,7 @@ class CachedPrefix:
     def first(self, count: int) -> "CachedPrefix":
         return CachedPrefix(self.keys_and_values[:, :, :, :count], None if self.states is None else self.states[:count])
 
-    def load_into(self, cache: KVCache, layers: range, first_slot: int) -> None:
+    def load_into(self, cache: KVCache, layers: Sequence[int], first_slot: int) -> None:
         cache.write(layers, first_slot, self.keys_and_values)
 
 
@@ -45,7 +46,7 @@ class SharedPrefix:
     def first(self, count: int) -> "SharedPrefix":
         return SharedPrefix(self.shared.first(count), None if self.states is None else self.states[:count])
 
-    def load_into(self, cache: KVCache, layers: range, first_slot: int) -> None:
+    def load_into(self, cache: KVCache, layers: Sequence[int], first_slot: int) -> None:
         assert isinstance(cache, PagedCache) and first_slot == self.shared.slots.start
         cache.share(layers, self.shared)
 
@@ -67,12 +68,23 @@ class LayerwisePrefix:
         pairs = [(keys[:, tokens], values[:, tokens]) for keys, values in self.pairs]
         return LayerwisePrefix(pairs, None if self.states is None else self.states[tokens])
 
-    def load_into(self, cache: KVCache, layers: range, first_slot: int) -> None:
+    def load_into(self, cache: KVCache, layers: Sequence[int], first_slot: int) -> None:
         for layer, (keys, values) in zip(layers, self.pairs, strict=True):
             cache.store(layer, first_slot, keys, values)
 
 
 Prefix = CachedPrefix | SharedPrefix | LayerwisePrefix
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The first stage's recurrent states after some token. They cannot be cut back to an earlier one."""
+
+    numbers: Array
+    """In float32."""
+
+    def __len__(self) -> int:
+        return 0
 
 
 class PrefixStore(ABC):
@@ -89,7 +101,15 @@ class PrefixStore(ABC):
     @abstractmethod
     def keep(self, layers: int, tokens: range, caches: Allocation, place: range) -> Prefix: ...
 
-    def forget(self, prefix: Prefix) -> None:  # noqa: B027 - optional
+    def keep_snapshot(self, states: Array, place: range) -> Snapshot:
+        numbers = self._floats(len(states), place)
+        numbers[:] = states
+        return Snapshot(numbers)
+
+    @abstractmethod
+    def _floats(self, count: int, place: range) -> Array: ...
+
+    def forget(self, kept: Prefix | Snapshot) -> None:  # noqa: B027 - optional
         pass
 
 
@@ -102,13 +122,17 @@ class CopyStore(PrefixStore):
 
     def keep(self, layers: int, tokens: range, caches: Allocation, place: range) -> CachedPrefix:
         shape, numbers, count = self.manifest.shape, self._numbers[place.start : place.stop], len(tokens)
-        in_caches = 2 * layers * shape.kv_heads * count * shape.head_size
-        keys_and_values, states = numbers[:in_caches].reshape(layers, 2, shape.kv_heads, count, -1), None
-        caches.kv_cache.read(range(layers), tokens, keys_and_values)
+        attending = self.manifest.attending(range(layers))
+        in_caches = 2 * len(attending) * shape.kv_heads * count * shape.head_size
+        keys_and_values, states = numbers[:in_caches].reshape(-1, 2, shape.kv_heads, count, shape.head_size), None
+        caches.kv_cache.read(attending, tokens, keys_and_values)
         if layers < shape.layers:
             states = numbers[in_caches:].reshape(count, -1)
             states[:] = caches.aux_cache.states[tokens.start : tokens.stop]
         return CachedPrefix(keys_and_values, states)
+
+    def _floats(self, count: int, place: range) -> Array:
+        return self._numbers[place.start : place.stop].view("float32")[:count]
 
 
 class PageStore(PrefixStore):
@@ -124,16 +148,20 @@ class PageStore(PrefixStore):
 
     def keep(self, layers: int, tokens: range, caches: Allocation, place: range) -> SharedPrefix:
         assert isinstance(caches.kv_cache, PagedCache)
-        shape, shared, states = self.manifest.shape, caches.kv_cache.shared(range(layers), tokens), None
+        shape, states = self.manifest.shape, None
+        shared = caches.kv_cache.shared(self.manifest.attending(range(layers)), tokens)
         if layers < shape.layers:  # The sequence overwrites its own.
             states = self._memory.empty((len(tokens), shape.hidden_size), self.manifest.dtype)
             states[:] = caches.aux_cache.states[tokens.start : tokens.stop]
         self._slot_pool.keep(shared.pages)
         return SharedPrefix(shared, states)
 
-    def forget(self, prefix: Prefix) -> None:
-        assert isinstance(prefix, SharedPrefix)
-        self._slot_pool.forget(prefix.shared.pages)
+    def _floats(self, count: int, place: range) -> Array:
+        return self._memory.empty((count,), "float32")
+
+    def forget(self, kept: Prefix | Snapshot) -> None:
+        if isinstance(kept, SharedPrefix):
+            self._slot_pool.forget(kept.shared.pages)
 
 
 def store_for(backend: Backend, budget_bytes: int) -> PrefixStore:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
-from lazyllm_runtime.cache.prefixes import CachedPrefix, Prefix
+from lazyllm_runtime.cache.prefixes import CachedPrefix, Prefix, Snapshot
 from lazyllm_runtime.pruning.plan import Plan
 from lazyllm_runtime.results import Logprob, Passage
 from lazyllm_runtime.text.alignment import aligned
@@ -44,6 +44,8 @@ class PlannedPrompt:
     """If the plan counts on a cached prefix, what to run should that be gone by the time it starts."""
     fill: "PlannedPrompt | None" = None
     """A dense prompt to compute into the prefix cache after this one, when the engine is idle."""
+    message_ends: Sequence[int] = ()
+    """In tokens, rising. Given only where the prefix cache needs them."""
     logprob_tables: dict[int, list[Logprob]] = field(default_factory=dict, init=False)
     """Of its own tokens, by the number of rivals. The first of its answers builds the table for all."""
 
@@ -89,10 +91,13 @@ class PlannedPrompt:
         sparse, keys = self.plan.sparse_segments(len(self.token_ids)), self.salted(self.token_ids)
         return (self.visual.keyed(keys) if self.visual else keys)[: sparse.start if sparse else None]
 
-    def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Iterable[Prefix]:
+    def cached_prefixes(self, prefix_cache: PrefixCache | None) -> Iterable[Prefix | Snapshot]:
         if self.positions is not None or prefix_cache is None:
             return self.prefixes
         return prefix_cache.find(self.plan.stages[0].layers.stop, self._reusable_ids())
+
+    def stops_for(self, prefix_cache: PrefixCache) -> list[int]:
+        return prefix_cache.stops(self.plan.stages[0].layers.stop, self._reusable_ids(), self.message_ends)
 
     def prefill_work(self, prefix_cache: PrefixCache | None) -> int:
         """In tokens x layers, with what is cached now. Any thread may ask."""

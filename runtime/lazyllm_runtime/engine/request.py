@@ -86,7 +86,7 @@ class Request(ABC, Generic[Output]):
         return plan.slots_after(plan.prefill_slots(), 0, len(self.generated))
 
     def next_pass(self, sequence: Sequence, room: DraftRoom | None) -> ForwardPass:
-        """After the request was preempted, a new sequence catches up on the tokens that were generated."""
+        """After the request was preempted, or a step taken back, its sequence catches up on the generated tokens."""
         if not sequence.length:
             return _prefill(self.prompt, sequence.backend)
         # Each token selects for itself where revival is on, so there they go one at a time, as they first did.

@@ -210,6 +210,8 @@ class Scheduler:
     def _draft_room(self) -> DraftRoom | None:
         """A drafted row slows every sequence of its batch, for the sake of one."""
         count, cost = len(self.running), self.backend.tuning.row_cost
+        if self.backend.manifest.recurrences:  # If a guess is wrong, the rows before it are computed again.
+            cost *= 2
         if count > 1 and (self.waiting or count >= self.max_sequences):
             return None
         return DraftRoom(count * cost / (1 + (count - 1) * cost), count == 1)

@@ -9,6 +9,7 @@ from lazyllm_runtime.backends.memory import Indices
 from lazyllm_runtime.backends.slot_index import SlotIndex
 from lazyllm_runtime.cache.kv_pool import Allocation
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
+from lazyllm_runtime.cache.prefixes import Snapshot
 from lazyllm_runtime.engine.forward import ForwardPass, in_chunks
 from lazyllm_runtime.engine.images import embed_images
 from lazyllm_runtime.engine.observer import Observer
@@ -77,15 +78,24 @@ class Sequence:
     def fork_from(self, other: "Sequence") -> None:
         """Start from the prefill that `other` has just done for the same prompt."""
         for stage, slots in other._slots.items():
-            self.caches.kv_cache.start_from(other.caches.kv_cache, stage.layers, slots.filled)
+            attending = self.backend.manifest.attending(stage.layers)
+            self.caches.kv_cache.start_from(other.caches.kv_cache, attending, slots.filled)
+            self.caches.recurrent.current(stage.layers)[:] = other.caches.recurrent.current(stage.layers)
             self._slots[stage].append(slots.tokens, np.ones(other.length, np.bool_))
         self.caches.aux_cache.states[: other.length] = other.caches.aux_cache.states[: other.length]
         self.depth[:], self.length, self.reused_tokens = other.depth, other.length, other.reused_tokens
         self._selector, self._first_logits = other._selector.copy(), other._first_logits
 
     def accept(self, logits: NDArray[np.float32]) -> None:
-        """Keep the step's first drafts, which gave these logits. The others are in the last slots of every stage."""
+        """Keep the step's first drafts, which gave these logits. The others are in the last slots of every stage.
+
+        A recurrent state cannot forget them, so there the whole step is taken back, and the next catches up.
+        """
         rejected = self._drafted - len(logits)
+        if rejected and self.backend.manifest.recurrences:
+            rejected = 1 + self._drafted
+            for stage in self.plan.stages:
+                self.caches.recurrent.swap(stage.layers)
         for slots in self._slots.values():
             slots.filled -= rejected
         self.length -= rejected
@@ -116,10 +126,20 @@ class Sequence:
             yield from embed_images(self.prompt.visual, self.caches.aux_cache, self.reused_tokens, self.backend)
 
     def _compute(self, forward: ForwardPass, stage: Stage, tokens: Indices, selected: Mask) -> Computation[None]:
+        """A prefill leaves the layers before its first cut in the prefix cache."""
+        if not (self._prefilling and self._prefix_cache and stage.layers.stop == self.plan.unpruned_layers.stop):
+            return (yield from self._run(forward, stage, tokens, selected))
+        stops = self.prompt.stops_for(self._prefix_cache)
+        for part in filter(len, np.split(tokens, np.searchsorted(tokens, stops))):
+            yield from self._run(forward, stage, part, selected)
+            self._prefix_cache.add(stage.layers.stop, self.prompt.shareable_ids()[: part[-1] + 1], self.caches)
+
+    def _run(self, forward: ForwardPass, stage: Stage, tokens: Indices, selected: Mask) -> Computation[None]:
         slots = self._slots[stage]
         for chunk in forward.chunks(tokens, slots.filled):
-            segment = Segment(self.states(chunk), self.caches.kv_cache, slots.append(chunk, selected))
-            scoring, start = chunk[-1] == tokens[-1], stage.layers.start
+            metadata, state_row = slots.append(chunk, selected), self.caches.recurrent.swap(stage.layers)
+            segment = Segment(self.states(chunk), self.caches.kv_cache, metadata, state_row=state_row)
+            scoring, start = chunk[-1] == self.length - 1, stage.layers.start
             for layer in stage.layers:
                 # A run gives only its last layer's queries, so one ends at each layer that a scorer reads.
                 windows = self._selector.windows(layer) if scoring else set()
@@ -130,8 +150,6 @@ class Sequence:
                     self.observer.computed(self, layers, segment.metadata, attention)
                     if windows:
                         yield from self._score(attention, windows)
-        if self._prefilling and self._prefix_cache and stage.layers.stop == self.plan.unpruned_layers.stop:
-            self._prefix_cache.add(stage.layers.stop, self.prompt.shareable_ids(), self.caches)
 
     def _score(self, attention: AttentionView, windows: set[int]) -> Computation[None]:
         with self.observer.selecting():
@@ -162,7 +180,10 @@ class Sequence:
     def _adopt_prefix(self) -> None:
         stage = self.plan.stages[0]
         for prefix in self.prompt.cached_prefixes(self._prefix_cache):
-            prefix.load_into(self.caches.kv_cache, stage.layers, self.length)
+            if isinstance(prefix, Snapshot):
+                self.caches.recurrent.current(stage.layers)[:] = prefix.numbers
+                continue
+            prefix.load_into(self.caches.kv_cache, self.backend.manifest.attending(stage.layers), self.length)
             if prefix.states is not None:
                 self.caches.aux_cache.states[self.length : self.length + len(prefix)] = prefix.states
             self.length += len(prefix)

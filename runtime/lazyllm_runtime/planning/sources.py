@@ -84,6 +84,13 @@ class SourceReader:
             return _Chat(self.encoder, token_ids, cast(Messages, prompt), reply_start, chat or {})
         return _TokenIds(self, token_ids)
 
+    def message_ends(self, token_ids: list[int]) -> list[int]:
+        """In tokens, however the prompt came."""
+        texts = token_texts(self.encoder.tokenizer, token_ids)
+        ends = np.array(self.splitter.message_ends("".join(texts)))
+        found: list[int] = np.cumsum([*map(len, texts)]).searchsorted(ends, "right").tolist()
+        return found
+
     @cached_property
     def splitter(self) -> TurnSplitter:
         return TurnSplitter(self.encoder.render)

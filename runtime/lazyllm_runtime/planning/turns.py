@@ -1,5 +1,6 @@
 """Find the turns of a chat that was rendered before it reached us, as a string or as token ids."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,6 +34,12 @@ class TurnSplitter:
                 self._learn(render, roles)
         self._opening = _any_of(self._first_roles)
         self._between = _any_of(self._roles)
+        self._closing = _any_of({os.path.commonprefix([*filter(None, self._roles)]): ""})  # noqa: RUF071 - not paths
+
+    def message_ends(self, text: str) -> list[int]:
+        """Each includes what the template writes there whatever comes next."""
+        closings = ((self._closing.match(text, mark.start()), mark) for mark in self._between.finditer(text))
+        return [closing.end() if closing else mark.start() for closing, mark in closings]
 
     def split(self, whole: Span) -> list[tuple[str, Span]]:
         """Each role with its text. Plain text is one turn of the user's."""

@@ -4,6 +4,7 @@ A pruned request leaves only its first stage in the prefix cache. So when a pref
 for a fill, which computes the other layers once the engine is idle.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lazyllm_runtime.backends.memory import Indices
@@ -50,12 +51,23 @@ class _Form:
 class WarmPrefixes:
     """Any thread may use it. Of two prompts that come at once one may be forgotten, which only delays a fill."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, message_ends: Callable[[list[int]], list[int]] = lambda _: []) -> None:
+        self._message_ends = message_ends
         self._engine, self._layer_count = engine, engine.scheduler.backend.manifest.shape.layers
         self._recent: tuple[_Seen, ...] = ()
 
     def finished(self, prompt: PlannedPrompt) -> PlannedPrompt:
         """Call it once for all of a prompt's answers, with the salt set. It never gives more work than from cold."""
+        chosen, scheduler = self._cheapest(prompt), self._engine.scheduler
+        takes_snapshots = scheduler.prefix_cache and scheduler.backend.manifest.recurrences
+        return self._with_message_ends(chosen) if takes_snapshots else chosen
+
+    def _with_message_ends(self, prompt: PlannedPrompt) -> PlannedPrompt:
+        if_evicted, fill = (each and self._with_message_ends(each) for each in (prompt.if_evicted, prompt.fill))
+        ends = self._message_ends(prompt.token_ids.tolist())
+        return replace(prompt, message_ends=ends, if_evicted=if_evicted, fill=fill)
+
+    def _cheapest(self, prompt: PlannedPrompt) -> PlannedPrompt:
         cache, pool = self._engine.scheduler.prefix_cache, self._engine.scheduler.pool
         if cache is None or prompt.plan.policy.routing is None or not pool.can_hold(prompt.plan):
             return prompt

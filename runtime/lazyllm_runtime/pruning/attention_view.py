@@ -28,6 +28,8 @@ class AttentionView:
 
     def on_device(self, window: int, drafts: int = 0) -> Array:
         """[heads, filled] The mean attention of the last `window` rows, were only the first `drafts` drafts there."""
+        if (manifest := self._backend.manifest).recurrence_of(self.layer):  # It attends to nothing.
+            return self._backend.memory.zeros((manifest.shape.heads, len(self.tokens)), "float32")
         if (window, drafts) not in self.known:
             (self.known[window, drafts],) = self._backend.importance(self.layer, [self._window(window, drafts)])
         return self.known[window, drafts]

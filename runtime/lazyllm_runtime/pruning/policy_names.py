@@ -1,5 +1,6 @@
 """Turn whatever names a policy into one that fits a bundle."""
 
+import json
 import os
 import reprlib
 from collections.abc import Mapping
@@ -11,7 +12,8 @@ from lazyllm_runtime.bundle.additions import REGISTERS, addition_role
 from lazyllm_runtime.bundle.manifest import Manifest, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.files import parse_json, read_json
-from lazyllm_runtime.pruning.policy import CritiPrefill, Cut, Policy, policy_from_json
+from lazyllm_runtime.pruning.hybrid import require_suited, suited_to
+from lazyllm_runtime.pruning.policy import CritiPrefill, Cut, Policy, policy_from_json, policy_to_json
 
 PolicyLike = Policy | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -29,6 +31,12 @@ def paper_policy(layer_count: int) -> Policy:
     return Policy([Cut(layer, 0.5**halvings) for halvings, layer in enumerate(layers, 1)])
 
 
+def example_policy(manifest: Manifest) -> str:
+    """What the tools try if they are given none: the paper's, or the nearest that the model can run."""
+    nearest = suited_to(manifest, paper := paper_policy(manifest.shape.layers))
+    return PAPER if nearest is paper else json.dumps(policy_to_json(nearest), separators=(",", ":"))
+
+
 def stored_default(manifest: Manifest) -> Policy:
     return _stored(DEFAULT, manifest) if DEFAULT in manifest.policies else Policy()
 
@@ -41,6 +49,7 @@ def resolve_policy(policy: PolicyLike, manifest: Manifest) -> Policy:
     elif not isinstance(policy, Policy):
         policy = policy_from_json(policy)
     _check_fit(policy, manifest.shape)
+    require_suited(manifest, policy)
     if policy.images == REGISTERS and addition_role(REGISTERS) not in manifest.files:
         advice = "run lazyllm-train registers on it" if manifest.vision else "its model reads only text"
         raise LazyLLMError(f"this bundle has no registers; {advice}")
@@ -63,9 +72,8 @@ def named_policy(name: str, manifest: Manifest, or_else: str = "an object") -> P
         return Policy(critiprefill=CritiPrefill())
     if name == RETRIEVAL:
         raise LazyLLMError(f"this bundle has no {RETRIEVAL!r} policy until lazyllm-calibrate has been run on it")
-    names = ", ".join(
-        map(repr, [DENSE, PAPER, CRITIPREFILL, *manifest.policies, *[REGISTERS] * bool(manifest.registers)])
-    )
+    built_in = [DENSE] if manifest.recurrences else [DENSE, PAPER, CRITIPREFILL]
+    names = ", ".join(map(repr, [*built_in, *manifest.policies, *[REGISTERS] * bool(manifest.registers)]))
     raise LazyLLMError(f"no policy is named {reprlib.repr(name)}; use {names} or {or_else}")
 
 

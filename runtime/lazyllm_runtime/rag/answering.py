@@ -12,6 +12,7 @@ from lazyllm_runtime.bundle.manifest import Manifest
 from lazyllm_runtime.cache.recent import Recent
 from lazyllm_runtime.engine.engine import Engine
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_path
+from lazyllm_runtime.pruning.hybrid import refuse_if_hybrid
 from lazyllm_runtime.rag.document_cache import NotStoredError, StoredDocuments, stored_preamble, write_cache
 from lazyllm_runtime.rag.documents import (
     MAX_CHARACTERS,
@@ -57,12 +58,15 @@ class Answerer:
         self._caches = Recent[Computed](budget_bytes)
         self._collections = Recent[Collection](MAX_CHARACTERS + MAX_DOCUMENTS * _CHARACTERS_A_DOCUMENT)
         self._stored = None if stored is None else Path(require_path("documents_cache", stored))
+        if self._stored:
+            self._require_attention_alone()
         self._preamble = stored_preamble(self._stored) if self._stored else DEFAULT_PREAMBLE
         if self._stored:  # A cache of another model is refused now.
             StoredDocuments(self._stored, manifest, encoder, self._preamble, encoder.around(self._preamble)[0], [])
 
     def question_in(self, prompt: object, documents: Sequence[str], top_k: int | None) -> Question:
         """A system message takes the place of the preamble."""
+        self._require_attention_alone()
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
         chat: Any = prompt if is_chat else [{"role": "user", "content": prompt}]
         messages, images = split_off_images(chat, bool(self._manifest.vision))
@@ -102,7 +106,12 @@ class Answerer:
         fresh = FreshDocuments(extender, collection, self._encoder.around(preamble)[0], Recent(0))
         write_cache(Path(require_path("path", path)), self._manifest, self._encoder, preamble, collection.texts, fresh)
 
+    def _require_attention_alone(self) -> None:
+        advice = "states cannot be joined, so put the documents in the prompt, where a policy can choose among them"
+        refuse_if_hybrid(self._manifest, "Superposition Prompting (documents and document caches)", advice)
+
     def _collection(self, documents: Sequence[str], salt: int) -> Collection:
+        self._require_attention_alone()
         texts = tuple(require_documents(documents))
         if (collection := self._collections.get((salt, texts))) is None:
             collection = Collection(self._encoder, texts)

@@ -11,6 +11,7 @@ from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.pruning.policy import Policy
 
 _MOST_DEFAULT_CACHE_MB = 2048
+_DEFAULT_SNAPSHOTS = 32
 
 
 class LogLevel(StrEnum):
@@ -44,6 +45,7 @@ class Settings:
 
 
 def default_prefix_cache_mb(manifest: Manifest) -> float:
-    """Two full contexts."""
+    """Two full contexts, and some snapshots of any recurrent states."""
     shape = manifest.shape
-    return min(_MOST_DEFAULT_CACHE_MB, 2 * shape.max_context * bytes_a_token(manifest, shape.layers) / 2**20)
+    contexts = 2 * shape.max_context * bytes_a_token(manifest, shape.layers)
+    return min(_MOST_DEFAULT_CACHE_MB, (contexts + _DEFAULT_SNAPSHOTS * manifest.state_bytes) / 2**20)

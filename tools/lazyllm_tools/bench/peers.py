@@ -84,15 +84,7 @@ class Peers:
         return Transformers(self._checkpoint, self._manifest.dtype, self._device)
 
     def _genai(self) -> Engine:
-        folder = self._scratch / "genai"
-        command = [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
-        command += ["-i", str(self._checkpoint.resolve()), "-o", str(folder), "-c", str(self._scratch / "cache")]
-        command += ["-p", _GENAI_PRECISIONS[self._weights]]
-        command += ["--extra_options", "prune_lm_head=true", "hf_token=false"]  # Logits for the last row only.
-        built = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if built.returncode:
-            raise LazyLLMError(f"its builder failed: {built.stderr.strip().rpartition(chr(10))[2]}")
-        return GenAi(folder, self._weights)
+        return build_for_genai(self._checkpoint, self._scratch / "genai", self._weights)
 
     def _llama_cpp(self) -> Engine:
         if self._gguf is None:
@@ -109,3 +101,14 @@ class Peers:
         if not isinstance(config, dict) or any(config.get(name, size) != size for name, size in sizes.items()):
             raise LazyLLMError(f"{folder} is not this bundle's model")
         return OpenVino(folder)
+
+
+def build_for_genai(checkpoint: Path, folder: Path, weights: str) -> Engine:
+    command = [sys.executable, "-P", "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
+    command += ["-i", str(checkpoint.resolve()), "-o", str(folder), "-c", str(folder.with_name("cache"))]
+    command += ["-p", _GENAI_PRECISIONS[weights], "--extra_options", "hf_token=false"]
+    command += ["prune_lm_head=true", "exclude_embeds=false"]  # From token ids, to logits for the last row only.
+    built = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if built.returncode:
+        raise LazyLLMError(f"its builder failed: {built.stderr.strip().rpartition(chr(10))[2]}")
+    return GenAi(folder, weights)

@@ -27,7 +27,7 @@ from lazyllm_runtime.model import Model
 from lazyllm_tools.bench.worker import in_worker
 
 _MATMULS = "MatMul", "FusedMatMul", "Gemm", "MatMulNBits", "MatMulIntegerToFloat", *MATMUL_NODES.values()
-_ATTENTIONS = "GroupQueryAttention", "Attend"
+_ATTENTIONS = "GroupQueryAttention", "Attend", "GatedDeltaNet", "Convolve", "Scan"
 _SIDE = 2048
 
 

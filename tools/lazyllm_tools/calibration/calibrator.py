@@ -10,6 +10,7 @@ from statistics import fmean, median
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.hybrid import suited_to
 from lazyllm_runtime.pruning.plan import CUTS_ROUTE, PASSAGES_ROUTE
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import DEFAULT, RETRIEVAL, stored_default
@@ -81,7 +82,7 @@ class Calibrator:
         for case in held_out:
             self._budget.step("Dense answers")
             _ = case.dense
-        cuts = for_cuts.climb(default_ladder(self._survey, self._shape))
+        cuts = for_cuts.climb(self._suited(default_ladder(self._survey, self._shape)))
         passages = for_passages.climb(routing_ladder(cuts.policy))
         routes = {CUTS_ROUTE: cuts, PASSAGES_ROUTE: passages}
         default = Fit(
@@ -119,7 +120,7 @@ class Calibrator:
             advice = "too little to show what is safe, so it stays dense; check the task's template and metric"
             return Fit(Policy(), note=f"the dense model scores {score:.1f} of 100 on these prompts, {advice}")
         longest = max(len(case.prompt) for case in cases)
-        candidates = full_ladder(self._survey, self._shape)
+        candidates = self._suited(full_ladder(self._survey, self._shape))
         work = {policy: sum(case.prefill_work(policy) for case in cases) for policy in candidates}
         dense_work = self._shape.layers * sum(len(case.prompt) for case in cases)
         ladder = sorted((policy for policy in work if work[policy] < dense_work), key=work.__getitem__)
@@ -139,6 +140,9 @@ class Calibrator:
 
     def fit_to_recall(self, recall: Recall, data: Data) -> RecallFit:
         return fit_threshold(recall, data, stored_default(self._manifest), lambda: self._model, self._budget)
+
+    def _suited(self, ladder: Sequence[Policy]) -> list[Policy]:
+        return list(dict.fromkeys(suited_to(self._manifest, policy) for policy in ladder))
 
     def _reason_not_to_prune(self) -> str | None:
         if self._probe_tokens < SHORTEST_PRUNED_PROMPT + 128:

@@ -19,7 +19,8 @@ from lazyllm_runtime.engine.sequence import Sequence as EngineSequence
 from lazyllm_runtime.errors import require_share
 from lazyllm_runtime.model import Model
 from lazyllm_runtime.planning.sources import Source
-from lazyllm_runtime.pruning.policy_names import DENSE, PAPER, resolve_policy
+from lazyllm_runtime.pruning.hybrid import suited_to
+from lazyllm_runtime.pruning.policy_names import DENSE, example_policy, resolve_policy
 from lazyllm_runtime.text.alignment import aligned
 from lazyllm_tools.evaluation import superposed
 from lazyllm_tools.evaluation.divergence import Predictions
@@ -152,9 +153,8 @@ def choose_contenders(
     names: Sequence[str], manifest: Manifest, cache: LatestCache, takes_query: bool
 ) -> list[Contender]:
     """Dense comes first, since the others are measured against it. With no names, the bundle's own policies follow."""
-    every = dict.fromkeys(
-        [DENSE, *(names or [*(manifest.policies or [PAPER]), *[REGISTERS] * bool(manifest.registers)])]
-    )
+    own = [*(manifest.policies or [example_policy(manifest)]), *[REGISTERS] * bool(manifest.registers)]
+    every = dict.fromkeys([DENSE, *(names or own)])
     contenders = (_contender(name, manifest, cache) for name in every)
     return [replace(each, takes_query=takes_query and bool(each.policy.routing)) for each in contenders]
 
@@ -174,4 +174,4 @@ def _contender(name: str, manifest: Manifest, cache: LatestCache) -> Contender:
         raise LazyLLMError(f"{name} needs the share to keep after the colon, as in {kind}:0.5") from None
     if kind == "random":
         return Contender(name, Policy(), keep)
-    return Contender(name, Policy([Cut(max(0, manifest.shape.layers // 8 - 1), keep)], revive=0))
+    return Contender(name, suited_to(manifest, Policy([Cut(max(0, manifest.shape.layers // 8 - 1), keep)], revive=0)))

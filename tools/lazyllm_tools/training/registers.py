@@ -17,6 +17,7 @@ from lazyllm_runtime.bundle.additions import REGISTERS
 from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.hybrid import refuse_if_hybrid
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.text.chat import split_off_images
 from lazyllm_runtime.text.content_parts import user_message
@@ -47,6 +48,7 @@ def train_registers(
     progress: Callable[[str, int, int], None],
 ) -> dict[str, Any]:
     """Returns what was measured."""
+    refuse_if_hybrid(bundle.manifest, "registers", "use cuts that revive nothing, or dense")
     if bundle.manifest.shape.layers < 2:
         raise LazyLLMError("registers need a model of two or more layers")
     data = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in pictures], questions, detail

@@ -13,6 +13,7 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.additions import Tensors
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.model import Model
+from lazyllm_runtime.pruning.hybrid import refuse_if_hybrid
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_tools.training.learning import learn, resumed_adapters
 from lazyllm_tools.training.run import TrainingRun
@@ -39,6 +40,7 @@ def train_streams(
     progress: Callable[[str, int, int], None],
 ) -> dict[str, Any]:
     """Returns what was measured."""
+    refuse_if_hybrid(bundle.manifest, "streams", "use prompt lookup, which needs no training")
     if bundle.manifest.shape.layers < 2 or bundle.manifest.head_rows == 1:
         raise LazyLLMError("streams need a model of two or more layers, in a bundle of format 2; export it again")
     held_out = min(_HELD_OUT, len(prompts) // 4)

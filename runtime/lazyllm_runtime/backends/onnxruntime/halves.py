@@ -1,16 +1,19 @@
-"""Cut a stored layer into the two graphs on either side of its attention. Neither knows of a cache or a context."""
+"""Cut a stored layer into the two graphs on either side of its attention or recurrence. Neither knows of a cache."""
 
 from collections.abc import Sequence
 
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from lazyllm_runtime.backends.onnxruntime.nodes import branches, needed_for, queries_graph, substitute
+from lazyllm_runtime.backends.onnxruntime.stored_recurrence import RECURRENCE_DOMAIN, is_recurrent, recurrence_node
 
 
 def part_of(stored: ModelProto, name: str) -> ModelProto:
     """The graph `name`, from the one that it is stored in, which is taken apart."""
-    cut = {"queries": queries_graph, "qkv": _qkv_graph, "mlp": _mlp_graph}.get(name.partition("_")[0])
-    return cut(stored) if cut else stored
+    cuts = {"queries": queries_graph, "qkv": _qkv_graph, "mlp": _mlp_graph}
+    if is_recurrent(stored.graph):
+        cuts = {"qkv": _before_recurrence, "mlp": _after_recurrence}
+    return cut(stored) if (cut := cuts.get(name.partition("_")[0])) else stored
 
 
 def _qkv_graph(layer: ModelProto) -> ModelProto:
@@ -31,10 +34,38 @@ def _mlp_graph(layer: ModelProto) -> ModelProto:
     _, result = _around_attention(layer.graph)
     element, heads, head_size = _layout(layer.graph, "queries")
     context = helper.make_tensor_value_info("context", element, ["count", heads, head_size])
+    return _after(layer, result, context, heads * head_size)
+
+
+def _before_recurrence(layer: ModelProto) -> ModelProto:
+    """states, rows -> inputs, taps, and any gates"""
+    nodes, outputs = [*layer.graph.node], []
+    for name, given in zip(("inputs", "taps", "gates"), recurrence_node(layer.graph).input[:-2], strict=False):
+        rows, *sizes = _sizes(layer.graph, given)[name != "taps" :]
+        nodes += _reshape(given, [-1, *sizes], name)
+        outputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows or "count", *sizes]))
+    return _part(layer, nodes, [], outputs)
+
+
+def _after_recurrence(layer: ModelProto) -> ModelProto:
+    """states, rows, context -> hidden"""
+    result = recurrence_node(layer.graph).output[0]
+    width = _sizes(layer.graph, result)[-1]
+    return _after(layer, result, helper.make_tensor_value_info("context", TensorProto.FLOAT, ["count", width]), width)
+
+
+def _after(layer: ModelProto, result: str, context: ValueInfoProto, width: int) -> ModelProto:
+    """What follows `result`, with `context` in its place."""
     nodes = [node for node in layer.graph.node if result not in node.output]
     substitute(nodes, {result: "context/flat"})
-    nodes = [*_reshape("context", [1, -1, heads * head_size], "context/flat"), *nodes]
+    nodes = [*_reshape("context", [1, -1, width], "context/flat"), *nodes]
     return _part(layer, nodes, [context], [value for value in layer.graph.output if value.name == "hidden"])
+
+
+def _sizes(graph: GraphProto, name: str) -> list[int]:
+    """0 for the number of rows."""
+    (value,) = (value for value in graph.value_info if value.name == name)
+    return [size.dim_value for size in value.type.tensor_type.shape.dim]
 
 
 def _around_attention(graph: GraphProto) -> tuple[Sequence[str], str]:
@@ -68,6 +99,5 @@ def _part(
         outputs,
         [tensor for tensor in layer.graph.initializer if tensor.name in read],
     )
-    return helper.make_model(
-        graph, ir_version=layer.ir_version, opset_imports=layer.opset_import, functions=layer.functions
-    )
+    functions = [each for each in layer.functions if each.domain != RECURRENCE_DOMAIN]
+    return helper.make_model(graph, ir_version=layer.ir_version, opset_imports=layer.opset_import, functions=functions)

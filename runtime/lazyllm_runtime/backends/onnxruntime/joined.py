@@ -12,17 +12,12 @@ from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States
 from lazyllm_runtime.backends.kv_cache import KVCache
 from lazyllm_runtime.backends.memory import Array, Memory
 from lazyllm_runtime.backends.onnxruntime.encoder import open_encoder
-from lazyllm_runtime.backends.onnxruntime.joined_graph import (
-    CACHES,
-    gate_name,
-    input_name,
-    join,
-    output_name,
-    queries_key,
-)
+from lazyllm_runtime.backends.onnxruntime.gates import CACHES, gate_name, input_name, output_name, queries_key
+from lazyllm_runtime.backends.onnxruntime.joined_graph import join
 from lazyllm_runtime.backends.onnxruntime.lanes import LaneCache, Lanes
 from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention, domains
 from lazyllm_runtime.backends.onnxruntime.padded_attention import PaddedAttention
+from lazyllm_runtime.backends.onnxruntime.recurrences import NativeRecurrences, Recurrences, StoredRecurrences
 from lazyllm_runtime.backends.onnxruntime.sessions import (
     CPU_PROVIDER,
     BoundSession,
@@ -56,13 +51,16 @@ class JoinedBackend(Backend):
         operators = [operator_library(*each) for each in domains(manifest).items()]
         native = all(operators) and NativeAttention.supports(manifest)
         self._attention = NativeAttention(manifest) if native else PaddedAttention(manifest, tuning.mask_size)
+        native = all(operators) and NativeRecurrences.supports(manifest)
+        self._recurrences: Recurrences = NativeRecurrences(manifest) if native else StoredRecurrences(manifest)
         try:
             graphs = [read_graph(bundle, layer_name(index)) for index in layers]
-            model = join(graphs, read_graph(bundle, "head"), manifest, self._attention, all(operators))
+            head = read_graph(bundle, "head")
+            model = join(graphs, head, manifest, self._attention, all(operators), self._recurrences)
         except (LookupError, ValueError) as error:
             raise bundle.damaged(f"its graphs are not those of a model ({error!r})") from error
         self.session = open_model(bundle, model, "the layers", threads, CPU_PROVIDER, trace_prefix, operators)
-        del graphs, model
+        del graphs, head, model
         super().__init__(manifest, Memory(), tuning)
         release_free_heap()
         self._bound, self._lanes = BoundSession(self.session, "the layers"), Lanes(manifest)
@@ -84,8 +82,9 @@ class JoinedBackend(Backend):
         self._bound_caches: dict[int, tuple[Array, Array] | None] = {}
         # The gates that a call skips need their inputs and outputs too.
         self._bound.bind(self._logit_names, np.zeros(manifest.shape.vocab_size, np.float32))
-        for layer in layers:
+        for layer in manifest.attending(layers):
             self._bind_caches(layer, self._lanes.pair(layer, range(1)))
+        self._recurrences.bind_idle(self._bound)
         self._bound_rows = 0
 
     def new_kv_cache(self) -> KVCache:
@@ -130,15 +129,17 @@ class JoinedBackend(Backend):
         return self._run_gates(2 * layers.start - 1, 2 * layers[-1], layers, batch)
 
     def _run_gates(self, first_gate: int, last_gate: int, layers: range, batch: ForwardBatch) -> Array:
+        attending = self.manifest.attending(layers)
         if len(batch.segments) == 1:
-            lanes, pairs = [0], [batch.segments[0].kv_cache.pair(layer) for layer in layers]
+            lanes, pairs = [0], [batch.segments[0].kv_cache.pair(layer) for layer in attending]
         else:
             lanes = _lanes_of(batch.segments)
             span = range(min(lanes), max(lanes) + 1)
-            lanes, pairs = [lane - span.start for lane in lanes], [self._lanes.pair(layer, span) for layer in layers]
-        for layer, pair in zip(layers, pairs, strict=True):
+            lanes, pairs = [lane - span.start for lane in lanes], [self._lanes.pair(each, span) for each in attending]
+        for layer, pair in zip(attending, pairs, strict=True):
             self._bind_caches(layer, pair)
-        self._run(first_gate, last_gate, batch.positions, **self._attention.feeds(batch, lanes))
+        with self._recurrences.bound(self._bound, self.state_pool, layers, batch):
+            self._run(first_gate, last_gate, batch.positions, **self._attention.feeds(batch, lanes))
         return self._states[: len(batch)]
 
     def _bind_caches(self, layer: int, pair: tuple[Array, Array]) -> None:

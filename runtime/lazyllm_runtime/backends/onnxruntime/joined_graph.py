@@ -2,7 +2,8 @@
 
 Three things change on the way, and none changes a result:
 
-- Attention takes a batch of sequences: see native_attention.py and padded_attention.py.
+- Attention takes a batch of sequences: see native_attention.py and padded_attention.py. For recurrent layers, see
+  recurrences.py.
 - What every layer derives from the positions alone, such as rotary angles, is computed once.
 - The boundary between layers moves back to just after attention. What follows it, the MLP, treats each row alone, so it
   can wait: it has a gate of its own, and runs just before the next layer, or the head, for the rows that get there.
@@ -16,42 +17,19 @@ from dataclasses import dataclass
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from lazyllm_plugins.panels import has_faster_stock_matmuls
+from lazyllm_runtime.backends.onnxruntime.gates import CACHES, gate_name, input_name, output_name, queries_key
 from lazyllm_runtime.backends.onnxruntime.integer_matmuls import use_integer_matmuls
 from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention, domains
 from lazyllm_runtime.backends.onnxruntime.native_experts import EXPERT_NODES, use_native_experts
 from lazyllm_runtime.backends.onnxruntime.nodes import add_prefix, names_read, names_written, needed_for, substitute
 from lazyllm_runtime.backends.onnxruntime.packed_matmuls import pack_matmuls
 from lazyllm_runtime.backends.onnxruntime.padded_attention import PaddedAttention
+from lazyllm_runtime.backends.onnxruntime.recurrences import Recurrences, StoredRecurrences
 from lazyllm_runtime.bundle.manifest import Manifest
 
-CACHES = "key_cache", "value_cache"
 HEAD_NODE = "gives_logits"
 """The only node with a name, by which a trace shows that the head ran."""
 _ROW_INPUTS = "states", "rows", "positions"
-
-
-def gate_name(gate: int) -> str:
-    """A bool input. Gate 2n is layer n to the end of attention, 2n + 1 is the rest of it, and the last is the head."""
-    return f"runs/{gate}"
-
-
-def input_name(layer: int, name: str) -> str:
-    """Each layer has its own caches."""
-    return f"{layer}/{name}"
-
-
-def queries_key(manifest: Manifest, layer: int) -> str:
-    """The input for a layer's queries, and the name of their outputs. Layers with the same heads share it."""
-    heads, _, head_size = manifest.heads_of(layer)
-    return f"queries/{heads}x{head_size}"
-
-
-def output_name(gate: int, name: str) -> str:
-    """Each half writes `hidden [1, count, hidden_size]`, and the first also the layer's caches and queries.
-
-    Bind the caches to their inputs, and the others to the same memory in every gate: then skipping one copies nothing.
-    """
-    return f"result/{gate}/{name}"
 
 
 def join(
@@ -60,16 +38,18 @@ def join(
     manifest: Manifest,
     attention: NativeAttention | PaddedAttention,
     native: bool,
+    recurrences: Recurrences | None = None,
 ) -> ModelProto:
     """The graphs are taken apart. `native` is whether the session will have our operators."""
-    types = _types(layers[0].graph)
+    types, recurrences = _types(layers[0].graph), recurrences or StoredRecurrences(manifest)
     state = types["states"].tensor_type
     types["hidden"] = helper.make_tensor_type_proto(state.elem_type, [1, "count", state.shape.dim[1].dim_value])
     types["logits"] = head.graph.output[0].type
-    queries = {queries_key(manifest, index): _types(layer.graph)["queries"] for index, layer in enumerate(layers)}
+    attending = manifest.attending(range(len(layers)))
+    queries = {queries_key(manifest, index): _types(layers[index].graph)["queries"] for index in attending}
     types |= queries
     inputs = [helper.make_value_info(name, types[name]) for name in _ROW_INPUTS]
-    inputs += attention.inputs()
+    inputs += [*attention.inputs(), *recurrences.inputs()]
     common = [value.name for value in inputs]
     inputs += (helper.make_value_info(name, types[name]) for name in (*queries, "logits"))
     outputs: list[ValueInfoProto] = []
@@ -87,24 +67,25 @@ def join(
         latest.update(zip(computed, results, strict=True))
 
     for index, layer in enumerate(layers):
-        prefix = input_name(index, "")
-        for name in CACHES:
+        prefix, attends = input_name(index, ""), index in attending
+        carried = CACHES if attends else recurrences.carried
+        for name in carried:
             types[name] = _types(layer.graph)[name]
-            types[name].tensor_type.shape.dim[0].dim_param = "lanes"
+            types[name].tensor_type.shape.dim[0].dim_param = "lanes" if attends else prefix + "sequences"
         if not (native and manifest.runs_as == "int4" and manifest.dtype == "float32") or has_faster_stock_matmuls():
             pack_matmuls(layer.graph)  # Otherwise native_matmuls.py does more.
         use_integer_matmuls(layer.graph, native)
         if native and manifest.dtype == "float32":
             use_native_experts(layer.graph)
-        attention.replace_stored(layer.graph, index)
+        (attention if attends else recurrences).replace_stored(layer.graph, index)
         add_prefix(layer.graph, prefix, common)
         weights |= {tensor.name: tensor for tensor in layer.graph.initializer}
-        attending, rest = _split(layer.graph, prefix, types["hidden"])
-        latest |= {name: prefix + name for name in CACHES}
-        inputs += (helper.make_value_info(prefix + name, types[name]) for name in CACHES)
-        caches = {name: f"{prefix}{name}_out" for name in CACHES}
-        own_queries = {queries_key(manifest, index): prefix + "queries"}
-        add_gate(2 * index, attending, {"hidden": attending.result, **own_queries, **caches})
+        written = {queries_key(manifest, index): prefix + "queries"} if attends else {}
+        written |= {name: f"{prefix}{name}_out" for name in carried}
+        first, rest = _split(layer.graph, prefix, types["hidden"], written.values())
+        latest |= {name: prefix + name for name in carried}
+        inputs += (helper.make_value_info(prefix + name, types[name]) for name in carried)
+        add_gate(2 * index, first, {"hidden": first.result, **written})
         if rest.nodes:
             add_gate(2 * index + 1, rest, {"hidden": rest.result})
 
@@ -161,7 +142,7 @@ class _Part:
         return self.nodes
 
 
-def _split(graph: GraphProto, prefix: str, state: TypeProto) -> tuple[_Part, _Part]:
+def _split(graph: GraphProto, prefix: str, state: TypeProto, written_early: Iterable[str]) -> tuple[_Part, _Part]:
     """At the first state that is all that the rest of the layer needs. If only the last is, the rest is empty."""
     source, stored = _batch_of(graph, prefix), {tensor.name for tensor in graph.initializer}
     states = {value.name for value in graph.value_info if _layout(value.type) == _layout(state)}
@@ -178,7 +159,6 @@ def _split(graph: GraphProto, prefix: str, state: TypeProto) -> tuple[_Part, _Pa
         for name in names_written(graph.node)
         if name == result or (name in states and needed_for([result], graph.node, name)[1] - stored == {name})
     )
-    written_early = [prefix + "queries", *(f"{prefix}{name}_out" for name in CACHES)]
     first, _ = needed_for([boundary, *written_early], graph.node, source)
     rest, _ = needed_for([result], graph.node, boundary)
     return _Part(first, source, boundary), _Part(deepcopy(rest), boundary, result)  # They may share nodes.

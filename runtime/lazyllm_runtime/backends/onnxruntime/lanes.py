@@ -8,6 +8,7 @@ PagedAttention's block table, and the kernel sees plain arrays.
 import math
 import mmap
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 
@@ -97,7 +98,7 @@ class LaneCache(KVCache):
     def pair(self, layer: int) -> tuple[Array, Array]:
         return self._lanes.pair(layer, range(self.lane, self.lane + 1))
 
-    def grow(self, layers: range, slots: int) -> None:
+    def grow(self, layers: Sequence[int], slots: int) -> None:
         for layer in layers:
             self._lanes.grow(self.lane, layer, slots)
 

@@ -15,6 +15,7 @@ from lazyllm_runtime.backends.memory import Array, Memory, round_up
 from lazyllm_runtime.backends.paged.cache import PagedCache
 from lazyllm_runtime.backends.paged.decode import DecodeAttention
 from lazyllm_runtime.backends.paged.prefill import PrefillAttention
+from lazyllm_runtime.backends.paged.recurrence import BatchRecurrence
 from lazyllm_runtime.backends.paged.slot_pool import SlotPool
 from lazyllm_runtime.bundle.manifest import Manifest
 
@@ -79,7 +80,7 @@ class PagedBackend(Backend):
         return self._for_every_head(self.decode_attention.scores(self.slot_pool, self._settings[layer], spans, queries))
 
     @abstractmethod
-    def _compute(self, call: Call, attend: AttendInLayer) -> None:
+    def _compute(self, call: Call, attend: AttendInLayer, recur: BatchRecurrence | None) -> None:
         """From `_token_ids` or `_states`, and `_positions`; to `_queries`, and `_logits` or `_states`."""
 
     @abstractmethod
@@ -96,7 +97,8 @@ class PagedBackend(Backend):
 
     def _run(self, layers: range, batch: ForwardBatch, with_head: bool) -> None:
         rows, token_ids, is_decode = len(batch), batch.ids_to_embed(layers), _is_decode(batch.segments[0])
-        if is_padded := is_decode and self.decode_attention.is_replayable and rows <= ROW_BUCKETS[-1]:
+        recurs = len(self.manifest.attending(layers)) < len(layers)  # Then its operations depend on the batch.
+        if is_padded := is_decode and self.decode_attention.is_replayable and rows <= ROW_BUCKETS[-1] and not recurs:
             room = self.head_rows if with_head else len(self._positions)
             rows = min(room, next(bucket for bucket in ROW_BUCKETS if bucket >= rows))
         for buffer, values in (self._positions, batch.positions), (self._token_ids, token_ids):
@@ -109,7 +111,10 @@ class PagedBackend(Backend):
             attend = partial(_attend_by_segment, self._prefill, batch, layers)
         call = Call(layers, rows, token_ids is not None, with_head, is_padded)
         run = partial(
-            self._compute, call, lambda layer, *arrays: attend(layer - layers.start, self._settings[layer], *arrays)
+            self._compute,
+            call,
+            lambda layer, *arrays: attend(layer - layers.start, self._settings[layer], *arrays),
+            BatchRecurrence(self.memory, self.manifest, self.state_pool, batch) if recurs else None,
         )
         if is_padded and self.replays:
             self.replays(call, run)

@@ -1,5 +1,6 @@
 """One sequence's pages of the slot pool."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -30,9 +31,9 @@ class PagedCache(KVCache):
         self._pool, self._manifest = pool, manifest
         self._pages = np.full((0, manifest.shape.layers), NO_PAGE, np.int32)
 
-    def pages(self, layers: range, slots: int) -> Pages:
-        """[pages, layers] Those that hold the first `slots`."""
-        return self._pages[: -(-slots // PAGE_SLOTS), layers.start : layers.stop]
+    def pages(self, layers: Sequence[int], slots: int) -> Pages:
+        """[pages, layers] A copy of those that hold the first `slots`."""
+        return self._pages[: -(-slots // PAGE_SLOTS)].take(layers, 1)
 
     @property
     def shared_bytes(self) -> int:
@@ -41,31 +42,32 @@ class PagedCache(KVCache):
     def pair(self, layer: int) -> tuple[Array, Array]:
         raise TypeError("a paged cache has no arrays of its own")
 
-    def grow(self, layers: range, slots: int) -> None:
+    def grow(self, layers: Sequence[int], slots: int) -> None:
         if (more := -(-slots // PAGE_SLOTS) - len(self._pages)) > 0:
             self._pages = np.concatenate([self._pages, np.full((more, self._pages.shape[1]), NO_PAGE, np.int32)])
         own = self.pages(layers, slots)
         missing = own == NO_PAGE
         own[missing] = self._pool.take(int(missing.sum()))
+        self._pages[: len(own), layers] = own
 
     def release(self) -> None:
         pages, self._pages = self._pages, self._pages[:0]
         self._pool.leave(pages[pages != NO_PAGE])
 
-    def shared(self, layers: range, slots: range) -> SharedSlots:
-        return SharedSlots(self.pages(layers, slots.stop)[slots.start // PAGE_SLOTS :].copy(), slots)
+    def shared(self, layers: Sequence[int], slots: range) -> SharedSlots:
+        return SharedSlots(self.pages(layers, slots.stop)[slots.start // PAGE_SLOTS :], slots)
 
-    def share(self, layers: range, shared: SharedSlots) -> None:
+    def share(self, layers: Sequence[int], shared: SharedSlots) -> None:
         """In place of pages that it has reserved. A page that is not full is copied, since both will write in it."""
-        own = self.pages(layers, shared.slots.stop)[shared.slots.start // PAGE_SLOTS :]
+        own = self.pages(layers, shared.slots.stop)[(first := shared.slots.start // PAGE_SLOTS) :]
         whole = len(own) - bool(rest := shared.slots.stop % PAGE_SLOTS)
         if rest:
             self._pool.copy(shared.pages[whole], own[whole], rest)
         self._pool.join(shared.pages[:whole])
         self._pool.leave(own[:whole])
-        own[:whole] = shared.pages[:whole]
+        self._pages[first : first + whole, layers] = shared.pages[:whole]
 
-    def start_from(self, other: KVCache, layers: range, slots: int) -> None:
+    def start_from(self, other: KVCache, layers: Sequence[int], slots: int) -> None:
         assert isinstance(other, PagedCache)
         self.share(layers, other.shared(layers, range(slots)))
 
@@ -81,14 +83,14 @@ class PagedCache(KVCache):
         pool, where = self._by_head(layer), (self._places(layer, slots), self._memory.array(np.indices(slots.shape)[0]))
         return pool[:, 0][where], pool[:, 1][where]
 
-    def read(self, layers: range, slots: range, into: Array) -> None:
+    def read(self, layers: Sequence[int], slots: range, into: Array) -> None:
         for layer, pair in zip(layers, into, strict=True):
             both = self._pool.slots[self._places(layer, np.arange(slots.start, slots.stop))]
             _, kv_heads, head_size = self._manifest.heads_of(layer)
             both[..., kv_heads * head_size :] = 0  # An earlier owner of the page left it.
             pair[:] = both.reshape(len(slots), 2, pair.shape[1], -1).swapaxes(0, 1).swapaxes(1, 2)
 
-    def write(self, layers: range, first_slot: int, keys_and_values: Array) -> None:
+    def write(self, layers: Sequence[int], first_slot: int, keys_and_values: Array) -> None:
         memory, count = self._memory, keys_and_values.shape[3]
         for layer, pair in zip(layers, keys_and_values, strict=True):
             both = memory.upload(memory.empty(tuple(pair.shape), self._manifest.dtype), pair)

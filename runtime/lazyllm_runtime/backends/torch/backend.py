@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lazyllm_runtime.backends.base import GPU_TUNING, Graph, Tuning
 from lazyllm_runtime.backends.paged.backend import AttendInLayer, Call, PagedBackend
+from lazyllm_runtime.backends.paged.recurrence import BatchRecurrence
 from lazyllm_runtime.backends.torch.attention import FusedPrefill
 from lazyllm_runtime.backends.torch.encoder import open_encoder
 from lazyllm_runtime.backends.torch.kernels import decode_attention, kernels_if_any
@@ -20,8 +21,9 @@ from lazyllm_runtime.backends.torch.selection import selection_graphs
 from lazyllm_runtime.backends.torch.skeleton import LayerCall, Skeleton
 from lazyllm_runtime.backends.torch.weightless_model import set_parameter, stored_names
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.bundle.manifest import ENCODER, Manifest
+from lazyllm_runtime.bundle.manifest import ENCODER, Manifest, Recurrence
 from lazyllm_runtime.bundle.weights import stored_config, stored_weights
+from lazyllm_runtime.errors import LazyLLMError
 
 _ACTIVATION_SHARE = 0.1
 """Of the GPU's free memory."""
@@ -72,7 +74,7 @@ class TorchBackend(PagedBackend):
         token_ids = torch.zeros_like(positions, dtype=torch.int64) if token_ids is None else token_ids
         return self._skeleton.layer_calls(token_ids, positions, count)
 
-    def _compute(self, call: Call, attend: AttendInLayer) -> None:
+    def _compute(self, call: Call, attend: AttendInLayer, recur: BatchRecurrence | None) -> None:
         token_ids, states = self._token_ids[: call.rows] if call.embeds else None, self._states[: call.rows]
         calls = self._layer_calls(token_ids, self._positions[: call.rows], call.layers.stop)
         hidden = calls[0][0][0][0] if call.embeds else states
@@ -86,8 +88,16 @@ class TorchBackend(PagedBackend):
             attend(layer, queries, keys, values, context := torch.empty_like(queries))
             return context[None]
 
+        def recurring(layer: int, kind: Recurrence, inputs: Tensor, taps: Tensor, gates: Tensor | None) -> Tensor:
+            if not recur or kind != self.manifest.recurrence_of(layer):
+                raise LazyLLMError(f"config.json and the manifest differ on layer {layer}, so the bundle is damaged")
+            context = inputs.new_empty(call.rows, kind.width)
+            recur(layer, inputs[0], taps, None if gates is None else gates[0], context)
+            return context[None]
+
         for layer in call.layers:
-            hidden = self._skeleton.run_layer(layer, hidden, calls[layer], partial(delegated, layer))
+            seams = partial(delegated, layer), partial(recurring, layer)
+            hidden = self._skeleton.run_layer(layer, hidden, calls[layer], *seams)
         if call.with_head:
             self.memory.upload(self._logits, self._skeleton.logits(hidden))
         else:
@@ -98,8 +108,8 @@ class TorchBackend(PagedBackend):
 
 
 def gpu_tuning(manifest: Manifest, free_bytes: int) -> Tuning:
-    """Only a prompt in one chunk can use cuDNN, so chunks are as long as memory allows, unless they need masks."""
-    if any(kind.sliding_window or kind.softcap for kind in manifest.attention):
+    """Only a prompt in one chunk can use cuDNN, so chunks are as long as memory allows. Not with masks or scans."""
+    if manifest.recurrences or any(kind.sliding_window or kind.softcap for kind in manifest.attention):
         return GPU_TUNING
     row_bytes = _STATES_A_ROW * manifest.shape.hidden_size * getattr(torch, manifest.dtype).itemsize
     rows = 1 << max(0, int(_ACTIVATION_SHARE * free_bytes / row_bytes).bit_length() - 1)

@@ -1,4 +1,4 @@
-"""The checkpoint's own transformers model, with no weights and with attention handed to the caller.
+"""The checkpoint's own transformers model, with no weights and with attention and recurrences handed to the caller.
 
 Running it with its layers bypassed yields whatever it does around them (rotary angles, scaling, the final norm), so
 none of that is written in this project. It needs torch, so the base install never imports it.
@@ -15,7 +15,14 @@ from transformers import PreTrainedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from lazyllm_runtime.backends.torch.delegated_attention import IMPLEMENTATION, Attend, attending_with
+from lazyllm_runtime.backends.torch.delegated_recurrence import (
+    Recur,
+    delegate_recurrence,
+    mixers,
+    recurring_with,
+)
 from lazyllm_runtime.backends.torch.weightless_model import find_layers, set_experts_implementation, weightless_model
+from lazyllm_runtime.bundle.manifest import Recurrence
 from lazyllm_runtime.errors import LazyLLMError
 
 LayerCall = tuple[tuple[Any, ...], dict[str, Any]]
@@ -48,16 +55,13 @@ class Skeleton:
         self.model = _model_with_delegated_attention(config, dtype)
         self._layers_name, self.layers = find_layers(self.model)
         _freeze_rotary_frequencies(self.model)
-        token, attended = torch.zeros(1, dtype=torch.int64), []
-
-        def attend(query: Tensor, *_: object) -> Tensor:
-            attended.append(query)
-            return query.transpose(1, 2)
-
-        call = self.layer_calls(token, token, 1)[0]
-        with attending_with(attend):
-            self._layers_return_tuples = isinstance(self.layers[0](*call[0], **call[1]), tuple)
-        if not attended:
+        for index, layer in enumerate(self.layers):
+            for mixer in mixers(layer):
+                delegate_recurrence(index, mixer)
+        token = torch.zeros(1, dtype=torch.int64)
+        output, is_delegated = self.dry_run(0, self.layer_calls(token, token, 1)[0])
+        self._layers_return_tuples = isinstance(output, tuple)
+        if not is_delegated:
             raise _not_delegated(config)
         # Both group the rows by expert. The first also knows what a CUDA graph can capture.
         set_experts_implementation(self.model, "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm")
@@ -91,13 +95,30 @@ class Skeleton:
             self._run_with_layers_as(record, token_ids, positions)
         return calls
 
-    def run_layer(self, index: int, hidden: Tensor, call: LayerCall, attend: Attend) -> Tensor:
+    def run_layer(
+        self, index: int, hidden: Tensor, call: LayerCall, attend: Attend, recur: Recur | None = None
+    ) -> Tensor:
         """[rows, hidden] -> [rows, hidden]"""
         (_, *arguments), options = call
-        with attending_with(attend):
+        with attending_with(attend), recurring_with(recur):
             output = self.layers[index](hidden[None], *arguments, **options)
         batch: Tensor = output[0] if self._layers_return_tuples else output
         return batch[0]
+
+    def dry_run(self, index: int, call: LayerCall) -> tuple[Any, bool]:
+        """With no token seeing another. Returns its output, and whether it handed us attention or a recurrence."""
+        handed: list[Tensor] = []
+
+        def attend(query: Tensor, *_: object) -> Tensor:
+            handed.append(query)
+            return query.transpose(1, 2)
+
+        def recur(kind: Recurrence, inputs: Tensor, *_: object) -> Tensor:
+            handed.append(inputs)
+            return inputs[..., : kind.width]
+
+        with attending_with(attend), recurring_with(recur):
+            return self.layers[index](*call[0], **call[1]), bool(handed)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> float32 [rows x vocab]"""
@@ -132,8 +153,8 @@ def _model_with_delegated_attention(config: PreTrainedConfig, dtype: torch.dtype
 
 def _not_delegated(config: PreTrainedConfig) -> LazyLLMError:
     return LazyLLMError(
-        f"the model type {config.model_type!r} is not supported: it has a state-space or recurrent layer, "
-        "or attention that does not go through transformers' AttentionInterface"
+        f"the model type {config.model_type!r} is not supported: it has a state-space or recurrent layer of an "
+        "unknown kind, or attention that does not go through transformers' AttentionInterface"
     )
 
 
