@@ -20,6 +20,7 @@ class MoreOptions(ChatOptions, total=False):
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
     ignore_eos: bool | None
+    stop_token_ids: Sequence[int] | None
     logprobs: int | None
     prompt_logprobs: int | None
     response_format: Mapping[str, Any] | None

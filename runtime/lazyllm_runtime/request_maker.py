@@ -5,13 +5,13 @@ import reprlib
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import cast
 
 from lazyllm_runtime.backends.streams import Streams
 from lazyllm_runtime.decoding.decoder import Decoder
-from lazyllm_runtime.decoding.grammar import compile_grammar
+from lazyllm_runtime.decoding.grammar import compile_grammar, response_schema
 from lazyllm_runtime.engine.generation import Generation
 from lazyllm_runtime.engine.prompt import SALT_BITS, PlannedPrompt
 from lazyllm_runtime.engine.request import check_cancelled
@@ -24,8 +24,10 @@ from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import PolicyLike
 from lazyllm_runtime.rag.answering import Question
 from lazyllm_runtime.results import Preview
+from lazyllm_runtime.text.answer_reader import AnswerReader, marking_tokens
 from lazyllm_runtime.text.detokeniser import token_texts
 from lazyllm_runtime.text.prompts import Prompt
+from lazyllm_runtime.text.thoughts import Stage
 from lazyllm_runtime.text.tools import tool_use
 
 MAX_ANSWERS = 128
@@ -33,7 +35,7 @@ _NOT_WITH_DOCUMENTS = *ChatOptions.__annotations__, "query"
 
 
 class RequestMaker:
-    """For prompts with the same options. The constructor compiles any grammar."""
+    """For prompts with the same options. The constructor checks any grammar."""
 
     def __init__(
         self, model: LoadedBundle, options: RequestOptions, cancel: threading.Event | None = None, n: int = 1
@@ -43,10 +45,13 @@ class RequestMaker:
         check_cancelled(cancel)
         self._model, self._options, self._cancel = model, options, cancel
         self._n, self._salt = require_integer("n", n, 1, MAX_ANSWERS), _salt(options.get("cache_salt"))
-        self._tools = tool_use(options, model.encoder.tool_template.call_format if options.get("tools") else None)
-        self._grammar = compile_grammar(model.vocabulary, options.get("response_format"), self._tools)
+        with blaming("response_format"):
+            schema = response_schema(options.get("response_format"))
+        forms = model.encoder.tool_template.call_forms if options.get("tools") else ()
+        self._tools = tool_use(options, forms, has_schema=schema is not None)
+        self._grammar = cache(partial(compile_grammar, model.vocabulary, schema, self._tools))
         self._streams = _streams(model, options.get("speculate"))
-        self._decoders([0], 1, 1)  # A bad option is found before any long work.
+        self._decoders([0], 1, 1, None)  # A bad option is found before any long work.
         self._spent_s = perf_counter() - started
 
     def read(self, prompt: Prompt | Source) -> Source | Question:
@@ -77,7 +82,7 @@ class RequestMaker:
         # The first token needs no slot, so even a prompt that fills the context gets one.
         new_tokens = max(1, min(max_new_tokens, self._model.manifest.shape.max_context - len(source.token_ids)))
         planned = self._planned(source, policy, new_tokens - 1)
-        return self._started(planned, source.token_ids, source.opens_a_reply, within_pool, started)
+        return self._started(planned, source.token_ids, source.opens_a_reply, self._stage(source), within_pool, started)
 
     def preview(self, prompt: Prompt, policy: PolicyLike | None) -> Preview:
         source = self.read(prompt)
@@ -100,26 +105,46 @@ class RequestMaker:
         started = perf_counter()
         paths = self._model.answerer.paths(question, self._cancel, self._salt)
         joined = paths.join(require_integer("max_new_tokens", max_new_tokens, 1))
-        generations = self._started(joined, paths.quotable_ids(), True, within_pool, started)
+        quotable = paths.quotable_ids()
+        generations = self._started(joined, quotable, True, self._stage_after(quotable), within_pool, started)
         for generation in generations:
             generation.amend = paths.answer
         return generations
 
+    def _stage(self, source: Source) -> Stage | None:
+        """Where the answer starts in its thought. None for a plain prompt, whose continuation is all text."""
+        if source.opens_a_reply:
+            return self._stage_after(source.token_ids)
+        thought, is_continued = self._model.encoder.thought, self._options.get("continue_final_message")
+        return thought.stage_after_reply(source.messages[-1].content.text) if thought and is_continued else None
+
+    def _stage_after(self, token_ids: Sequence[int]) -> Stage | None:
+        thought, tokenizer = self._model.encoder.thought, self._model.encoder.tokenizer
+        return thought.stage_after_prompt(tokenizer, token_ids) if thought and tokenizer else None
+
     def _started(
-        self, planned: PlannedPrompt, token_ids: Sequence[int], is_reply: bool, within_pool: bool, started: float
+        self,
+        planned: PlannedPrompt,
+        token_ids: Sequence[int],
+        is_reply: bool,
+        stage: Stage | None,
+        within_pool: bool,
+        started: float,
     ) -> list[Generation]:
         pool = self._model.engine.scheduler.pool
         if within_pool:
             planned = replace(planned, plan=pool.shortened_to_fit(planned.plan))
         pool.require_room(planned.plan)
         planned = self._model.warm_prefixes.finished(planned)
-        decoders = self._decoders(token_ids, planned.plan.decode_steps + 1, self._n)
+        decoders = self._decoders(token_ids, planned.plan.decode_steps + 1, self._n, stage)
         for decoder in () if is_reply else decoders:  # A reply is a text of its own.
             decoder.text.continue_from(token_ids)
         return [Generation(planned, each, self._cancel, self._spent_s + perf_counter() - started) for each in decoders]
 
-    def _decoders(self, token_ids: Sequence[int], new_tokens: int, count: int) -> list[Decoder]:
+    def _decoders(self, token_ids: Sequence[int], new_tokens: int, count: int, stage: Stage | None) -> list[Decoder]:
         model, seed = self._model, self._options.get("seed")
+        thought, stage = (model.encoder.thought, stage) if stage else (None, "after")
+        grammar, specials = self._grammar(thought, stage), marking_tokens(model.vocabulary, self._tools, thought)
         return [
             Decoder(
                 {**self._options, "seed": seed + index if index and seed is not None else seed},
@@ -128,8 +153,8 @@ class RequestMaker:
                 model.end_token_ids,
                 token_ids,
                 new_tokens,
-                self._grammar and self._grammar.copy(),
-                self._tools,
+                grammar and grammar.copy(),
+                AnswerReader(self._tools, thought, stage, specials) if self._tools or thought else None,
                 self._streams,
             )
             for index in range(count)

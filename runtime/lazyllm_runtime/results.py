@@ -83,6 +83,8 @@ class _Generated:
 @dataclass(frozen=True)
 class Completion(_Generated):
     tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)
+    reasoning: str | None = field(default=None, kw_only=True)
+    """A reasoning model's thought, which `text` leaves out."""
     logprobs: list[Logprob] | None = field(default=None, kw_only=True)
     prompt_logprobs: list[Logprob] | None = field(default=None, kw_only=True)
     """Of each prompt token but the first."""
@@ -111,3 +113,5 @@ class Chunk:
     logprob: Logprob | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     """Those that this token completed."""
+    reasoning: str = ""
+    """Its part of the thought."""

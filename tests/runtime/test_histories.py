@@ -5,9 +5,9 @@ import copy
 import pytest
 
 from lazyllm_runtime import LazyLLMError
+from lazyllm_runtime.text.call_formats import GRANITE, HERMES, LFM2, LLAMA_3
 from lazyllm_runtime.text.content_parts import as_parts, flattened
 from lazyllm_runtime.text.prompts import PromptEncoder
-from lazyllm_runtime.text.tools import HERMES, LLAMA_3
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 NAMED = "{{ call.function.name }}{{ call.function.arguments or '' }}"
@@ -120,13 +120,14 @@ BARE = '{"name": "{{ call.function.name }}", "parameters": {{ call.function.argu
         (LISTED + '<tool_call>\n{"name": <name>, "arguments": <object>}\n</tool_call>', "", HERMES),
         ("", "", HERMES),
         (LISTED, BARE, LLAMA_3),
-        (LISTED + "Reply with <|tool_call|> and a list.", "", None),
+        (LISTED + "Reply with <|tool_call|> and a list.", "", GRANITE),
+        (LISTED + "Reply with <|function_call|> and a list.", "", None),
         (LISTED, "", HERMES),
         (LISTED + "Answer with a JSON list of calls.", "", None),
-        ("<|tool_list_start|>" + LISTED, "", None),
+        ("<|tool_list_start|>" + LISTED, "", LFM2),
         (LISTED + "<tool_call>{name}<arg_key>{key}</arg_key></tool_call>", "", None),
         (LISTED + "<tool_call>{name}</tool_call>", f"<tool_call>{NAMED}</tool_call>", None),
-        (LISTED, f"<tool_call>[{WHOLE}]</tool_call>", None),
+        (LISTED, f"<tool_call>[{WHOLE}]</tool_call>", GRANITE),
         (LISTED, "<tool_call>{{ call | tojson }}</tool_call>", None),
         (LISTED, f"<tool_call>{BARE.replace('parameters', 'args')}</tool_call>", None),
         (LISTED, f"[CALLS]{BARE}", None),

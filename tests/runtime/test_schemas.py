@@ -12,8 +12,9 @@ from tokenizers import AddedToken
 
 from lazyllm_runtime import LazyLLMError
 from lazyllm_runtime.decoding.grammar import compile_grammar
-from lazyllm_runtime.text.tool_calls import CLOSING_TAG, OPENING_TAG, ToolCallParser
-from lazyllm_runtime.text.tools import HERMES, ToolUse
+from lazyllm_runtime.text.answer_reader import AnswerReader
+from lazyllm_runtime.text.call_formats import BARE, HERMES
+from lazyllm_runtime.text.tools import ToolUse
 from lazyllm_runtime.text.vocabulary import Vocabulary
 from tests.checkpoints import byte_tokenizer
 
@@ -37,7 +38,7 @@ def allows(schema, text, added=(), tools=None):
 
 
 def grammar_of(schema, vocabulary, tools=None):
-    return compile_grammar(vocabulary, {"type": "json_schema", "json_schema": {"schema": schema}}, tools)
+    return compile_grammar(vocabulary, schema, tools)
 
 
 @pytest.mark.parametrize(
@@ -85,15 +86,18 @@ def test_a_refusal_gives_the_cause(schema, cause):
 
 @pytest.mark.parametrize("faulty", [{"pattern": "[a"}, {"const": 2**53 + 1}])
 def test_a_refusal_names_the_tool(faulty):
-    tools = ToolUse({"a": {}, "b": {"properties": {"x": faulty}}, "c": {}}, True, True, HERMES)
+    tools = ToolUse(
+        {"a": {}, "b": {"properties": {"x": faulty}}, "c": {}}, True, True, HERMES.forms, ("a", "b", "c"), True
+    )
     with pytest.raises(LazyLLMError, match="in the tool 'b', the schema"):
         allows(INTEGER, "", tools=tools)
 
 
 @pytest.mark.parametrize("special", [False, True])
 def test_a_call_may_use_the_models_own_tags(special):
-    tags = [AddedToken(each, special=special) for each in (OPENING_TAG, CLOSING_TAG)]
-    call, tools = '<tool_call>\n{"name": "a", "arguments": {}}\n</tool_call>', ToolUse({"a": {}}, False, True, HERMES)
+    tags = [AddedToken(each, special=special) for each in ("<tool_call>", "</tool_call>")]
+    call = '<tool_call>\n{"name": "a", "arguments": {}}\n</tool_call>'
+    tools = ToolUse({"a": {}}, False, True, HERMES.forms, ("a",), True)
     assert allows(INTEGER, f"{call}\n{call}", tags, tools)
     assert allows(INTEGER, "1", tags, tools)
 
@@ -121,5 +125,6 @@ def test_a_string_may_hold_an_added_token_and_spell_a_special_one():
     ids=lambda value: str(value)[:20],
 )
 def test_a_calls_arguments_can_be_written_as_json(written, read):
-    _, calls = ToolCallParser(["a"], False, True).push(f'{{"name": "a", "arguments": {{"x": {written}}}}}', True)
+    reader = AnswerReader(ToolUse({"a": {}}, False, True, (BARE,)))
+    calls = reader.push(f'{{"name": "a", "arguments": {{"x": {written}}}}}', True).calls
     assert [call.arguments["x"] for call in calls] == read

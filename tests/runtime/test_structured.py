@@ -1,10 +1,8 @@
 """JSON under a schema, and tools."""
 
 import json
-import random
 import shutil
 import sys
-from itertools import pairwise
 
 import jsonschema
 import pytest
@@ -13,7 +11,6 @@ from transformers import AutoTokenizer
 from benchmarks.schemas import SCHEMAS
 from lazyllm_runtime import LLM, LazyLLMError, ToolCall
 from lazyllm_runtime.decoding.sampling import Sampler
-from lazyllm_runtime.text.tool_calls import ToolCallParser
 from tests.engines import on, watching
 from tests.methods import encoded
 
@@ -144,7 +141,7 @@ def test_a_template_that_knows_no_tools_is_told_of_them_and_another_format_is_re
     for part in json.dumps(TOOLS[0]), '<tool_call>\n{"name": "tide", "arguments": {"side": "north"}}', "Six.":
         assert part in text
     other = with_template(template("[CALLS]{{ call.function.name }}"))
-    with pytest.raises(LazyLLMError, match="neither Hermes"):
+    with pytest.raises(LazyLLMError, match="a format that we do not read"):
         other.generate(CHAT, tools=TOOLS)
     assert other.generate(CHAT, 99, tools=TOOLS, tool_choice="required", parallel_tool_calls=False).tool_calls
 
@@ -158,32 +155,6 @@ def test_tool_definitions_are_never_pruned(roomy, policy):
         roomy.generate(chat, 1, policy, tools=TOOLS)
     end = roomy._model.encoder.tokenizer.decode(roomy.tokenize(chat, tools=TOOLS)).index("</tools>")
     assert depths[0][:end].min() == depths[0].max() > depths[0].min()
-
-
-TIDE = '{"name": "tide", "arguments": {"a": "</tool_call>}"}}'
-
-
-@pytest.mark.parametrize(
-    ("tagged", "said", "text", "count"),
-    [
-        (True, f"Yes <b>.\n<tool_call>{TIDE}</tool_call>\n<tool_call>\n{TIDE}\n</tool_call>\n", "Yes <b>.", 2),
-        (True, f"<tool_call>{TIDE}", "", 1),
-        (True, "<tool_call>{broken</tool_call> so", None, 0),
-        (True, '<tool_call>{"name": "other"}</tool_call> <tool', None, 0),
-        (True, f" {TIDE} ", None, 0),
-        (False, f"<|python_tag|>{TIDE}; {TIDE}\n", "", 2),
-        (False, f"As in {TIDE}", None, 0),
-        (False, ' {"name": "Ann"} ', None, 0),
-        (False, TIDE[:-1], None, 0),
-    ],
-)
-def test_calls_are_found_wherever_the_text_is_cut_and_the_rest_is_kept(tagged, said, text, count):
-    for seed in range(30):
-        edges = sorted({0, len(said), *random.Random(seed).choices(range(len(said)), k=seed * 4)})
-        parser = ToolCallParser(["tide"], tagged, True)
-        found = [parser.push(said[start:stop], stop == len(said)) for start, stop in pairwise(edges)]
-        assert "".join(shown for shown, _ in found) == (said if text is None else text)
-        assert [call for _, calls in found for call in calls] == [ToolCall("tide", {"a": "</tool_call>}"})] * count
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,8 @@ def answer_question(
     answer = llm.answer(
         question, texts, top_k, max_new_tokens, cache=cache or write_cache, preamble=preamble, saliency=saliency
     )
+    if answer.reasoning and not as_json:
+        print(answer.reasoning, file=sys.stderr)
     print(as_json_line(answer) if as_json else answer.text.strip(), flush=True)
     for index in () if as_json else answer.documents:
         print(f"From document {index}: {texts[index][:70]!r}", file=sys.stderr)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from lazyllm_runtime import Completion, LazyLLMError
+from lazyllm_runtime import Chunk, Completion, LazyLLMError
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.hub import find_bundle
 from lazyllm_runtime.decoding.grammar import response_schema
@@ -122,10 +122,11 @@ def run_prompt(
     generation = model.generation(
         request, saved.max_new_tokens if max_new_tokens is None else max_new_tokens, chosen, **options
     )
+    is_thinking = False
     with model.engine.observed_by(depths if explain else UNOBSERVED):
         for chunk in model.engine.stream(generation):
             if not as_json:
-                print(chunk.text, end="", flush=True)
+                is_thinking = _print_chunk(chunk, is_thinking)
             if chunk.completion:
                 print(as_json_line(chunk.completion) if as_json else _calls_as_lines(chunk.completion), flush=True)
             if chunk.completion and chunk.completion.finish_reason == "length" and _is_structured(options):
@@ -137,6 +138,15 @@ def run_prompt(
                 )
             if chunk.completion and explain:
                 write_explanation(explain, model, depths, chunk.completion, str(chosen or "default"))
+
+
+def _print_chunk(chunk: Chunk, was_thinking: bool) -> bool:
+    """A thought goes to standard error, on lines of its own. Returns whether one is still being printed."""
+    is_thinking, is_over = was_thinking or bool(chunk.reasoning), bool(chunk.text or chunk.completion)
+    if is_thinking:
+        print(chunk.reasoning, end="\n" * is_over, file=sys.stderr, flush=True)
+    print(chunk.text, end="", flush=True)
+    return is_thinking and not is_over
 
 
 def _is_structured(options: RequestOptions) -> bool:

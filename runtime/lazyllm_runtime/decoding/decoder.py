@@ -1,5 +1,6 @@
 """One answer's tokens and text: each is chosen from its logits, and decides whether the answer goes on."""
 
+import reprlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -14,12 +15,11 @@ from lazyllm_runtime.decoding.logprobs import MAX_TOP_LOGPROBS, logprob_of
 from lazyllm_runtime.decoding.lookup import PromptLookup
 from lazyllm_runtime.decoding.penalties import Penalties
 from lazyllm_runtime.decoding.sampling import Sampler
-from lazyllm_runtime.errors import require_flag, require_integer
+from lazyllm_runtime.errors import LazyLLMError, blaming, require_flag, require_integer
 from lazyllm_runtime.options import RequestOptions
-from lazyllm_runtime.results import Chunk, Completion, Logprob, Stats, ToolCall
+from lazyllm_runtime.results import Chunk, Completion, Logprob, Stats
+from lazyllm_runtime.text.answer_reader import AnswerReader, Said
 from lazyllm_runtime.text.detokeniser import TextStream
-from lazyllm_runtime.text.tool_calls import CLOSING_TAG, OPENING_TAG, ToolCallParser
-from lazyllm_runtime.text.tools import ToolUse
 
 
 class Decoder:
@@ -32,7 +32,7 @@ class Decoder:
         prompt_ids: Sequence[int],
         new_tokens: int,
         grammar: Grammar | None,
-        tools: ToolUse | None,
+        reader: AnswerReader | None,
         streams: Streams | None,
     ) -> None:
         option: Callable[[str], Any] = options.get
@@ -42,9 +42,10 @@ class Decoder:
         self._penalties, self._grammar = Penalties(options, vocab_size, prompt_ids), grammar
         self._top_logprobs, self.top_prompt_logprobs = _top(options, "logprobs"), _top(options, "prompt_logprobs")
         ignores_ends = option("ignore_eos") is not None and require_flag("ignore_eos", option("ignore_eos"))
-        self._end_token_ids = grammar.end_token_ids if grammar else () if ignores_ends else end_token_ids
-        self.text = TextStream(tokenizer, option("stop"), (OPENING_TAG, CLOSING_TAG) if tools else ())
-        self._parser = tools and ToolCallParser(tools.callable, tools.is_tagged(bool(grammar)), tools.several)
+        self._stop_token_ids = _token_ids(option("stop_token_ids"), vocab_size)
+        ends = grammar.end_token_ids if grammar else () if ignores_ends else end_token_ids
+        self._end_token_ids = {*ends, *self._stop_token_ids}
+        self.text, self._reader = TextStream(tokenizer, option("stop"), reader.specials if reader else ()), reader
         self._lookup = None if option("speculate") == "off" else PromptLookup(prompt_ids, new_tokens)
         self.streams = streams
         self.finished = self._stopped = False
@@ -68,14 +69,14 @@ class Decoder:
         self.finished = ended or self.text.stopped or len(self._chunks) + 1 == self._new_tokens
         if self.finished:
             self.text.finish()
-        text, calls = self.text.text[shown:], list[ToolCall]()
-        if self._parser:
-            text, calls = self._parser.push(text, self.finished)
-            ended = ended or self._parser.is_done
+        said = Said(text=self.text.text[shown:])
+        if self._reader:
+            said = self._reader.push(said.text, self.finished)
+            ended = ended or self._reader.is_done
         self._stopped = ended or self.text.stopped
         self.finished |= self._stopped
         logprob = None if self._top_logprobs is None else logprob_of(token, logits, self._top_logprobs)
-        self._chunks.append(Chunk(text, token, None, logprob, calls))
+        self._chunks.append(Chunk(said.text, token, None, logprob, said.calls, said.reasoning))
         return self._chunks[-1]
 
     def completion(self, stats: Stats, prompt_logprobs: list[Logprob] | None) -> Completion:
@@ -87,18 +88,26 @@ class Decoder:
             ("tool_calls" if calls else "stop") if self._stopped else "length",
             stats,
             tool_calls=calls,
+            reasoning="".join(chunk.reasoning for chunk in chunks) or None,
             logprobs=[chunk.logprob for chunk in chunks if chunk.logprob] or None,
             prompt_logprobs=prompt_logprobs,
         )
 
     def _choose(self, logits: NDArray[np.float32]) -> int:
         logits = self._penalties.apply(logits)
-        token = self._sampler(self._grammar.apply(logits) if self._grammar else logits)
+        token = self._sampler(self._grammar.apply(logits, self._stop_token_ids) if self._grammar else logits)
         for follower in self._penalties, self._grammar, self._lookup:
-            if follower:
+            if follower and token not in self._stop_token_ids:
                 follower.add(token)
         return token
 
 
 def _top(options: RequestOptions, name: str) -> int | None:
     return None if options.get(name) is None else require_integer(name, options.get(name), 0, MAX_TOP_LOGPROBS)
+
+
+def _token_ids(given: object, vocab_size: int) -> list[int]:
+    with blaming("stop_token_ids"):
+        if not isinstance(given, list | tuple | None):
+            raise LazyLLMError(f"stop_token_ids must be a list of token ids, not {reprlib.repr(given)}")
+        return list({require_integer("each of stop_token_ids", token, 0, vocab_size - 1) for token in given or ()})

@@ -1,17 +1,21 @@
-"""Hold an answer to a JSON schema or to calls of tools, with llguidance."""
+"""Hold an answer to a JSON schema, and its calls to their tools' schemas, with llguidance."""
 
-import json
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyllm_runtime.decoding.schemas import enforceable
+from lazyllm_runtime.decoding.answer_rules import answer_rule
+from lazyllm_runtime.decoding.lark import Lark
 from lazyllm_runtime.errors import LazyLLMError, blaming, require_fields
-from lazyllm_runtime.text.tool_calls import CLOSING_TAG, OPENING_TAG
+from lazyllm_runtime.text.answer_reader import marking_tokens
+from lazyllm_runtime.text.call_formats import BARE
+from lazyllm_runtime.text.thoughts import Stage, ThoughtForm
 from lazyllm_runtime.text.tools import ToolUse, checked_json
 from lazyllm_runtime.text.vocabulary import Vocabulary
 
@@ -19,8 +23,6 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MAX_SCHEMA_CHARACTERS = 2**16
-# A model that may write white space where it likes can do so for ever.
-_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 
 
 class Grammar:
@@ -37,9 +39,12 @@ class Grammar:
         """Nothing more can follow."""
         return self._matcher.is_stopped()
 
-    def apply(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
+    def apply(self, logits: NDArray[np.float32], stop_token_ids: Sequence[int] = ()) -> NDArray[np.float32]:
+        """A stop token may come wherever the answer may end."""
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)].copy()
         self._require_no_error()
+        if self._matcher.is_accepting():
+            allowed[list(stop_token_ids)] = 1
         return np.where(allowed, logits, np.float32(-np.inf))
 
     def add(self, token: int) -> None:
@@ -58,28 +63,50 @@ class GrammarError(LazyLLMError):
     """The request's schema is at fault, though that showed only while decoding."""
 
 
-def compile_grammar(vocabulary: Vocabulary, response_format: object, tools: ToolUse | None) -> Grammar | None:
+def compile_grammar(
+    vocabulary: Vocabulary,
+    schema: Mapping[str, Any] | None,
+    tools: ToolUse | None,
+    thought: ThoughtForm | None = None,
+    stage: Stage = "after",
+) -> Grammar | None:
     """It can take a tenth of a second, in which other threads run."""
+
+    def compiled(tools: ToolUse | None) -> Grammar:
+        lark = Lark(marking_tokens(vocabulary, tools, thought))
+        return _compile(vocabulary, lark.source(answer_rule(lark, schema, tools, thought, stage)))
+
     with blaming("response_format"):
-        schema = response_schema(response_format)
-        answer = None if schema is None else _compile(vocabulary, f"start: {_json_rule(schema)}")
-    if tools is None or not (tools.required or answer):
+        answer = None if schema is None else compiled(None)
+    if tools is None or not tools.enforced:
         return answer
     with blaming("tools"):
+        for name in tools.enforced if any(form.arguments != "json" for form in tools.forms) else ():
+            _require_valid(vocabulary, name, tools.callable[name])  # Our own rules take that for granted.
         try:
-            return _compile(vocabulary, _calls_grammar(vocabulary, tools, None if tools.required else schema))
+            return compiled(tools)
         except LazyLLMError:
-            _require_each_alone(vocabulary, tools)
+            if tools.required and tools.forms != (BARE,):  # JSON can hold what another notation cannot.
+                with suppress(LazyLLMError):
+                    return compiled(replace(tools, forms=(BARE,)))
+            for name in tools.enforced:
+                with _naming(name):
+                    compiled(replace(tools, callable={name: tools.callable[name]}))
             raise
 
 
-def _require_each_alone(vocabulary: Vocabulary, tools: ToolUse) -> None:
-    """To name the tool that is at fault."""
-    for name, parameters in tools.callable.items():
-        try:
-            _compile(vocabulary, f"start: {_json_rule({'type': 'object', **parameters})}")
-        except LazyLLMError as error:
-            raise LazyLLMError(f"in the tool {name!r}, {error}") from None
+def _require_valid(vocabulary: Vocabulary, name: str, parameters: Mapping[str, Any]) -> None:
+    with _naming(name):
+        lark = Lark({})
+        _compile(vocabulary, lark.source(lark.json({"type": "object", **parameters})))
+
+
+@contextmanager
+def _naming(tool: str) -> Iterator[None]:
+    try:
+        yield
+    except LazyLLMError as error:
+        raise LazyLLMError(f"in the tool {tool!r}, {error}") from None
 
 
 def _compile(vocabulary: Vocabulary, lark: str) -> Grammar:
@@ -109,35 +136,6 @@ def response_schema(response_format: object) -> Mapping[str, Any] | None:
         raise LazyLLMError(f"{name}.schema must be an object, not {reprlib.repr(schema)}")
     checked: Mapping[str, Any] = checked_json("the schema", schema, MAX_SCHEMA_CHARACTERS)
     return checked
-
-
-def _json_rule(schema: Mapping[str, Any]) -> str:
-    try:
-        return "%json " + json.dumps(enforceable(schema) | _LAYOUT)
-    except RecursionError:
-        raise LazyLLMError("the schema is nested too deeply") from None
-
-
-def _calls_grammar(vocabulary: Vocabulary, tools: ToolUse, or_schema: Mapping[str, Any] | None) -> str:
-    """Each tool's parameters are a schema of their own, so that its references keep their meaning."""
-    rules, calls = [], []
-    for index, (name, parameters) in enumerate(tools.callable.items()):
-        opening = json.dumps(f'{{"name": {json.dumps(name)}, "{tools.arguments_key}": ')
-        calls.append(f'{opening} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: {_json_rule({'type': 'object', **parameters})}")
-    opening, closing = (_tag(vocabulary, each) for each in (OPENING_TAG, CLOSING_TAG))
-    rules += f"call: {' | '.join(calls)}", f'tagged: {opening} "\\n" call "\\n" {closing}'
-    one = "call" if or_schema is None else "tagged"  # The tags tell a call from an answer in JSON.
-    start = f'start: {one} ("\\n" {one})*' if tools.several else f"start: {one}"
-    if or_schema is not None:
-        return "\n".join([f"{start} | answer", f"answer: {_json_rule(or_schema)}", *rules])
-    return "\n".join([start, *rules])
-
-
-def _tag(vocabulary: Vocabulary, tag: str) -> str:
-    """In some models it is a special token, which no text in a grammar matches."""
-    token = vocabulary.special_token(tag)
-    return f'"{tag}"' if token is None else f'("{tag}" | <[{token}]>)'
 
 
 def _cause(error: str) -> str:

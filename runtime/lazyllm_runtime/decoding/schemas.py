@@ -26,6 +26,27 @@ _ASK_NOTHING: dict[str, list[Any]] = {
     **{name: [True, {}] for name in ("unevaluatedProperties", "unevaluatedItems")},
     **{name: [{}] for name in ("dependencies", "dependentRequired", "dependentSchemas")},
 }
+_CONSTRAIN = {
+    "string": ("pattern", "format", "minLength", "maxLength"),
+    **dict.fromkeys(
+        ("integer", "number"), ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+    ),
+    "array": (
+        *("items", "prefixItems", "additionalItems", "unevaluatedItems"),
+        *("contains", "uniqueItems", "minItems", "maxItems"),
+    ),
+    "object": (
+        *("properties", "required", "additionalProperties", "patternProperties", "unevaluatedProperties"),
+        *("propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+    ),
+}
+_CONSTRAIN_ANY = "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"
+
+
+def constraints(schema: Mapping[str, Any]) -> set[str]:
+    """The keywords that ask more of a value than to be of the schema's one type, or of any if it has none."""
+    kinds = [schema["type"]] if schema.get("type") else _CONSTRAIN
+    return schema.keys() & {*_CONSTRAIN_ANY, *(keyword for kind in kinds for keyword in _CONSTRAIN.get(kind, ()))}
 
 
 def enforceable(schema: Any) -> Any:

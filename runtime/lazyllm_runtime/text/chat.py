@@ -20,6 +20,8 @@ from lazyllm_runtime.text.content_parts import Part, as_parts, flattened, has_im
 Messages = Sequence[Mapping[str, Any]]
 
 MAX_MESSAGES = 10_000
+THOUGHT_FIELDS = "reasoning_content", "reasoning", "thinking"
+"""What templates call a reply's thought."""
 
 
 def normalised_messages(messages: Messages, takes_images: bool) -> list[dict[str, Any]]:
@@ -53,6 +55,12 @@ def _without_blanks(message: Mapping[str, Any]) -> dict[str, Any]:
     return kept | {"content": message.get("content") or ""}
 
 
+def _as_templates_read(message: dict[str, Any], thought_fields: Sequence[str]) -> dict[str, Any]:
+    plain = {name: value for name, value in message.items() if name != "prune"}
+    thought = plain.get("reasoning_content") or plain.get("reasoning")
+    return dict.fromkeys(thought_fields if thought else (), thought) | plain
+
+
 def split_off_images(messages: Messages, takes_images: bool) -> tuple[Messages, list[Part]]:
     """Every list of parts becomes a string."""
     if len(messages) > MAX_MESSAGES:
@@ -72,7 +80,8 @@ def split_off_images(messages: Messages, takes_images: bool) -> tuple[Messages, 
 
 def render_chat(template: str, messages: Messages, variables: Mapping[str, Any], in_parts: bool = False) -> str:
     given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
-    messages = [{name: each[name] for name in each if name != "prune"} for each in checked_messages(messages)]
+    thought_fields = [name for name in THOUGHT_FIELDS if name in template]
+    messages = [_as_templates_read(each, thought_fields) for each in checked_messages(messages)]
     if in_parts:
         messages = [{**message, "content": as_parts(message["content"])} for message in messages]
     try:

@@ -6,7 +6,7 @@ from functools import reduce
 from itertools import groupby
 
 from lazyllm_runtime.text.call_turns import Chat, callers, one_call_a_turn, results_follow
-from lazyllm_runtime.text.chat import Messages
+from lazyllm_runtime.text.chat import THOUGHT_FIELDS, Messages
 from lazyllm_runtime.text.tool_templates import calls_as_text, results_as_text
 
 Repair = Callable[[Chat], Chat]
@@ -48,6 +48,16 @@ def _id(given: object, place: str) -> str:
     if isinstance(given, str) and len(given) == _ID_LENGTH and given.isalnum():
         return given
     return hashlib.sha256(place.encode()).hexdigest()[:_ID_LENGTH]
+
+
+def _no_thought_beside_text(chat: Chat) -> Chat:
+    """gpt-oss's template takes a thought or a text before a call, and not both."""
+    return [
+        {name: each[name] for name in each if name not in THOUGHT_FIELDS}
+        if each["content"] and each.get("tool_calls")
+        else each
+        for each in chat
+    ]
 
 
 def _tools_as_text(chat: Chat) -> Chat:
@@ -96,11 +106,11 @@ def _no_empty_turns(chat: Chat) -> Chat:
 
 
 _REPAIRS: Sequence[Repair] = (
-    *(one_call_a_turn, _with_ids, _tools_as_text, _later_system_as_user, _system_as_user),
+    *(_no_thought_beside_text, one_call_a_turn, _with_ids, _tools_as_text, _later_system_as_user, _system_as_user),
     *(_user_first, _merged, _reply_before_user, _no_empty_turns),
 )
 """In the order in which they apply."""
 _LEAST_WANTED_FIRST: Sequence[Repair] = (
     *(_tools_as_text, _system_as_user, _user_first, _reply_before_user, _no_empty_turns),
-    *(_later_system_as_user, _merged, one_call_a_turn, _with_ids),
+    *(_later_system_as_user, _merged, _no_thought_beside_text, one_call_a_turn, _with_ids),
 )

@@ -22,6 +22,7 @@ from lazyllm_runtime.text.chat import Messages, checked_messages, normalised_mes
 from lazyllm_runtime.text.content_parts import ends_in_image
 from lazyllm_runtime.text.control_tokens import ControlTokens
 from lazyllm_runtime.text.histories import acceptable
+from lazyllm_runtime.text.thoughts import ThoughtForm, thought_form
 from lazyllm_runtime.text.tool_templates import ToolTemplate, completed
 from lazyllm_runtime.text.tools import checked_json, checked_tools
 from lazyllm_runtime.vision.images import Picture
@@ -64,8 +65,10 @@ class PromptEncoder:
         if self._controls is None:
             return self._listed_end_ids
         after_reply = self._controls.pattern.match(self._between_turns[-1].lstrip())
+        calls = self.tool_template.call_format
         spellings = [
-            after_reply and after_reply[0],
+            *(self.thought.ends if self.thought and self.thought.ends else [after_reply and after_reply[0]]),
+            *(calls.ends if calls else ()),
             self._special_tokens.get("eos_token") if self._listed_end_ids else "",
         ]
         found = (self._controls.ids[each] for each in spellings if each in self._controls.ids)
@@ -100,6 +103,11 @@ class PromptEncoder:
     @cached_property
     def tool_template(self) -> ToolTemplate:
         return ToolTemplate(lambda messages, tools: self.render(messages, {"tools": tools}))
+
+    @cached_property
+    def thought(self) -> ThoughtForm | None:
+        added = self.tokenizer.get_added_tokens_decoder().values() if self.tokenizer else ()
+        return thought_form(self._chat_template or "", {each.content for each in added})
 
     def render(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> str:
         if not self._chat_template:
@@ -183,6 +191,8 @@ class PromptEncoder:
 
     def _render_history(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         """A chat that the template takes is never changed."""
+        if any(each.get("tool_calls") for each in messages):
+            messages = self.tool_template.with_calls_written(messages)
         try:
             return self.render(messages, variables)
         except LazyLLMError:

@@ -1,4 +1,4 @@
-"""Find out what a chat template does with tools, and write in Hermes's format whatever it would drop."""
+"""Find out what a chat template does with tools, and write into the messages whatever it would drop."""
 
 import json
 import re
@@ -10,19 +10,21 @@ from typing import Any
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.files import MAX_LINE_CHARACTERS, parse_json
 from lazyllm_runtime.results import ToolCall
+from lazyllm_runtime.text.answer_reader import AnswerReader
+from lazyllm_runtime.text.call_formats import FORMATS, HERMES, TAGGED, CallFormat
+from lazyllm_runtime.text.call_forms import CallForm
 from lazyllm_runtime.text.call_turns import in_call_order, one_call_a_turn
 from lazyllm_runtime.text.chat import Messages
-from lazyllm_runtime.text.tool_calls import CLOSING_TAG, OPENING_TAG, ToolCallParser
-from lazyllm_runtime.text.tools import HERMES, LLAMA_3, checked_json
+from lazyllm_runtime.text.tools import ToolUse, checked_json
 
 Tools = Sequence[Mapping[str, Any]]
 
 _PROBE = ToolCall("probed_call", {"a": 1})
 _OTHER_FORMAT = re.compile(r"[<\[][\w|]*(call|function[=|>]|tool_list)|functools|\bjson\b", re.IGNORECASE)
-"""Such as Granite 3.3's <|tool_call|>, or a request for JSON."""
+"""A marker that we do not know, or a request for JSON."""
 _INTRODUCTION = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n\nTo call one, write:\n"
-    f'{OPENING_TAG}\n{{{{"name": "its name", "arguments": {{{{...}}}}}}}}\n{CLOSING_TAG}'
+    '<tool_call>\n{{"name": "its name", "arguments": {{...}}}}\n</tool_call>'
 )
 
 
@@ -33,40 +35,72 @@ class ToolTemplate:
                 return render(messages, tools)
             return ""
 
+        def history(*calls: ToolCall) -> str:
+            by_id = {str(index) * 9: each for index, each in enumerate(calls)}
+            written = [{"id": name, "type": "function", "function": vars(each)} for name, each in by_id.items()]
+            calling = self._as_taken({"role": "assistant", "content": "", "tool_calls": written})
+            result = {"role": "tool", "content": "probed_result", "name": _PROBE.name}
+            results = [result | {"tool_call_id": name} for name in by_id]
+            return rendered([asking, calling, *results], tools) or rendered([asking, calling, asking], tools)
+
         function = {"name": "probed_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
         tools, asking = [{"type": "function", "function": function}], {"role": "user", "content": "Go."}
-        call = {"id": "123456789", "type": "function", "function": {"name": _PROBE.name, "arguments": _PROBE.arguments}}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-        result = {"role": "tool", "content": "probed_result", "tool_call_id": call["id"], "name": _PROBE.name}
-        defined = rendered([asking], tools)
-        with_result = rendered([asking, calling, result], tools)
-        called = with_result or rendered([asking, calling, asking], tools)
-        self._defines, self._writes_calls = "probed_tool" in defined, _PROBE.name in called
-        self._writes_results = "probed_result" in with_result
-        second = {**call, "id": "987654321", "function": {"name": "probed_second", "arguments": _PROBE.arguments}}
-        after = [result, {**result, "tool_call_id": second["id"]}] if with_result else [asking]
-        several = rendered([asking, {**calling, "tool_calls": [call, second]}, *after], tools)
+        system = {"role": "system", "content": "probed_rule"}
+        self._has_system = "probed_rule" in rendered([system, asking], None)
+        defined, on_system = rendered([asking], tools), rendered([system | {"tools": "probed_tool"}, asking], None)
+        self._defines = "probed_tool" in defined
+        self._defines_on_system = not self._defines and "probed_tool" in on_system
+        self._takes_text = False
+        if not (called := history(_PROBE)):
+            self._takes_text = True  # DeepSeek's joins the arguments to a string.
+            called = history(_PROBE)
+        several = history(_PROBE, ToolCall("probed_second", _PROBE.arguments))
+        self._writes_calls, self._writes_results = _PROBE.name in called, "probed_result" in called
         self._drops_calls = self._writes_calls and bool(several) and "probed_second" not in several
-        self._has_system = "probed_rule" in rendered([{"role": "system", "content": "probed_rule"}, asking], None)
-        self.call_format: str | None
+        self.call_format: CallFormat | None = HERMES
         if self._writes_calls:
             shared = next((at for at, each in enumerate(called) if defined[at : at + 1] != each), 0)
             self.call_format = _format_written(called, called[shared:])
-        else:
-            self.call_format = _format_asked_for(defined) if self._defines else HERMES
+        elif self._defines or self._defines_on_system:
+            self.call_format = _format_asked_for(defined if self._defines else on_system)
+
+    @property
+    def call_forms(self) -> tuple[CallForm, ...]:
+        """Hermes's is among them unless the template both lists tools and writes calls, since we may ask for it."""
+        own = self.call_format.forms if self.call_format else ()
+        is_shown = self._defines and self._writes_calls
+        return own if is_shown or not own or TAGGED in own else (*own, TAGGED)
 
     def adapted(self, messages: Messages, tools: Tools) -> tuple[Messages, Tools | None]:
-        """What to give the template."""
+        """What to give the template, by way of `with_calls_written`."""
         chat = [_with_parsed_calls(each, f"chat message {index}") for index, each in enumerate(messages)]
         chat = one_call_a_turn(chat) if self._drops_calls else in_call_order(chat)
-        chat = chat if self._writes_calls else [calls_as_text(each) for each in chat]
         chat = chat if self._writes_results else results_as_text(chat)
         if self._defines or not tools:
             return chat, tools or None
+        if self._defines_on_system:  # As Phi-4's wants them.
+            chat = chat if chat[0]["role"] == "system" else [{"role": "system", "content": ""}, *chat]
+            listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+            return [chat[0] | {"tools": listed}, *chat[1:]], None
         introduction = _INTRODUCTION.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
         if chat[0]["role"] == "system" or not self._has_system:
             return [{**chat[0], "content": f"{introduction}\n\n{chat[0]['content']}"}, *chat[1:]], None
         return [{"role": "system", "content": introduction}, *chat], None
+
+    def with_calls_written(self, messages: Messages) -> Messages:
+        """This may add special tokens, so it comes after those that the messages spell have been hidden."""
+        if self._writes_calls:
+            return [self._as_taken(each) for each in messages]
+        return [calls_as_text(each, (self.call_format or HERMES).forms[0]) for each in messages]
+
+    def _as_taken(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not (self._takes_text and message.get("tool_calls")):
+            return message
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            calls.append({"type": "function", **call, "function": call["function"] | {"arguments": arguments}})
+        return {**message, "tool_calls": calls}
 
 
 def completed(tools: Tools | None) -> Tools | None:
@@ -79,11 +113,10 @@ def completed(tools: Tools | None) -> Tools | None:
     return found or None
 
 
-def calls_as_text(message: Mapping[str, Any]) -> dict[str, Any]:
+def calls_as_text(message: Mapping[str, Any], form: CallForm = TAGGED) -> dict[str, Any]:
     plain = dict(message)
-    written = (json.dumps(call["function"], ensure_ascii=False) for call in plain.pop("tool_calls", ()))
-    tagged = (f"{OPENING_TAG}\n{each}\n{CLOSING_TAG}" for each in written)
-    return plain | {"content": "\n".join(filter(None, [message["content"], *tagged]))}
+    calls = [ToolCall(**call["function"]) for call in plain.pop("tool_calls", ())]
+    return plain | {"content": "\n".join(filter(None, [message["content"], form.written(calls) if calls else ""]))}
 
 
 def results_as_text(messages: Messages) -> list[dict[str, Any]]:
@@ -98,22 +131,22 @@ def results_as_text(messages: Messages) -> list[dict[str, Any]]:
     return chat
 
 
-def _format_written(chat: str, reply: str) -> str | None:
-    """A format is ours only if our parser gets the call back. GLM has Hermes's tags around something else."""
-    for name, text in (HERMES, chat), (LLAMA_3, reply):
+def _format_written(chat: str, reply: str) -> CallFormat | None:
+    """The one with which we get the call back. Several have Hermes's tags around something else."""
+    for each in FORMATS:
+        text = chat if each.forms[0].opening else reply
         text = text.replace(repr(_PROBE.arguments), json.dumps(_PROBE.arguments))  # Some templates expect a string.
-        if ToolCallParser([_PROBE.name], name == HERMES, several=False).push(text, is_last=True)[1] == [_PROBE]:
-            return name
+        if AnswerReader(ToolUse({_PROBE.name: {}}, False, False, each.forms)).push(text, is_last=True).calls == [
+            _PROBE
+        ]:
+            return each
     return None
 
 
-def _format_asked_for(prompt: str) -> str | None:
+def _format_asked_for(prompt: str) -> CallFormat | None:
     """For a template that lists the tools but writes no calls. Hermes's, unless it shows signs of another."""
-    if re.search(OPENING_TAG + r"""\s*\{+\s*["'](name|arguments)["']""", prompt):
-        return HERMES
-    if '{"name": function name, "parameters"' in prompt:
-        return LLAMA_3
-    return None if _OTHER_FORMAT.search(prompt) else HERMES
+    signed = (each for each in FORMATS if each.sign and re.search(each.sign, prompt))
+    return next(signed, None if _OTHER_FORMAT.search(prompt) else HERMES)
 
 
 def _with_parsed_calls(message: Mapping[str, Any], name: str) -> dict[str, Any]:

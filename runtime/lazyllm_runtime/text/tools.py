@@ -10,9 +10,10 @@ from typing import Any
 from lazyllm_runtime.errors import LazyLLMError, OptionError, blaming, require_fields, require_flag
 from lazyllm_runtime.hints import without_hints
 from lazyllm_runtime.options import RequestOptions
+from lazyllm_runtime.text.call_formats import BARE, TAGGED
+from lazyllm_runtime.text.call_forms import CallForm
 
 MAX_TOOLS, MAX_TOOLS_CHARACTERS = 128, 2**18
-HERMES, LLAMA_3 = "hermes", "llama3"
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
@@ -22,16 +23,11 @@ class ToolUse:
     """The schema of each one's parameters, by its name."""
     required: bool
     several: bool
-    call_format: str | None
-    """The model's own, if it is one that we read."""
-
-    @property
-    def arguments_key(self) -> str:
-        return "parameters" if self.call_format == LLAMA_3 else "arguments"
-
-    def is_tagged(self, has_grammar: bool) -> bool:
-        """Under a grammar, calls have tags only where the answer may be other JSON instead."""
-        return not self.required if has_grammar else self.call_format == HERMES
+    forms: tuple[CallForm, ...]
+    enforced: tuple[str, ...] = ()
+    """The tools whose arguments are held to their schema."""
+    only_at_start: bool = False
+    """Whether text before a call makes it text too."""
 
 
 def checked_json(name: str, value: object, most_characters: int) -> Any:
@@ -61,32 +57,36 @@ def checked_tools(tools: object) -> list[dict[str, Any]]:
     return plain
 
 
-def tool_use(options: RequestOptions, call_format: str | None) -> ToolUse | None:
-    """None if the answer calls no tool."""
+def tool_use(options: RequestOptions, forms: tuple[CallForm, ...], has_schema: bool) -> ToolUse | None:
+    """None if the answer calls no tool. `forms` are the model's own, if we read them."""
     functions = [tool["function"] for tool in checked_tools(options.get("tools"))]
     schemas = {each["name"]: each.get("parameters") or _NO_PARAMETERS for each in functions}
     choice, parallel = options.get("tool_choice"), options.get("parallel_tool_calls")
     several = parallel is None or require_flag("parallel_tool_calls", parallel)
     if choice == "none" or (choice in (None, "auto") and not schemas):
         return None
+    marked = tuple(form for form in forms if form.opening)
     if choice in (None, "auto"):
-        if call_format is None:
+        if not forms:
             raise OptionError(
-                "this model writes its calls of tools in neither Hermes's format nor Llama 3's, so tool_choice must "
+                "this model writes its calls of tools in a format that we do not read, so tool_choice must "
                 "be 'required', 'none' or a named tool",
                 "tool_choice",
             )
-        return ToolUse(schemas, False, several, call_format)
+        if has_schema:  # A bare call could not be told from an answer in JSON.
+            return ToolUse(schemas, False, several, marked if marked == forms else (*marked, TAGGED), (*schemas,), True)
+        strict = tuple(each["name"] for each in functions if each.get("strict"))
+        return ToolUse(schemas, False, several, forms, strict, only_at_start=marked != forms)
     with blaming("tool_choice"):
         if not schemas:
             raise LazyLLMError(f"tool_choice is {reprlib.repr(choice)}, but there are no tools")
-        if choice == "required":
-            return ToolUse(schemas, True, several, call_format)
-        if not isinstance(choice, Mapping):
-            raise LazyLLMError(f"tool_choice must be none, auto, required or an object, not {reprlib.repr(choice)}")
-        if (name := _checked_name("tool_choice", choice)) not in schemas:
-            raise LazyLLMError(f"tool_choice names {name!r}, which is not among the tools")
-    return ToolUse({name: schemas[name]}, True, False, call_format)
+        if choice != "required":
+            if not isinstance(choice, Mapping):
+                raise LazyLLMError(f"tool_choice must be none, auto, required or an object, not {reprlib.repr(choice)}")
+            if (name := _checked_name("tool_choice", choice)) not in schemas:
+                raise LazyLLMError(f"tool_choice names {name!r}, which is not among the tools")
+            schemas, several = {name: schemas[name]}, False
+    return ToolUse(schemas, True, several, (*forms, BARE) if marked == forms else forms, (*schemas,), True)
 
 
 def _without_hints(tool: Any) -> Any:

@@ -20,9 +20,9 @@ class Vocabulary:
     def is_special(self, token: int) -> bool:
         return token in self._added and bool(self._added[token].special)
 
-    def special_token(self, text: str) -> int | None:
-        """The one that is spelt so, if any."""
-        return next((token for token, each in self._added.items() if each.special and each.content == text), None)
+    def specials_in(self, text: str) -> dict[str, int]:
+        """The special tokens that it spells."""
+        return {each.content: token for token, each in self._added.items() if each.special and each.content in text}
 
     def bytes_of(self, token: int) -> bytes:
         if token in self._added:

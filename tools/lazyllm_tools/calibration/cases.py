@@ -143,7 +143,8 @@ class RecordCase(Case):
         completion = self._model.complete(
             self._model.generation(self.request, self._record.task.max_new_tokens, policy)
         )
-        text, record = completion.text, self._record
+        # Two answers that were cut short in their thoughts are both empty, and not for that alike.
+        text, record = completion.text or completion.reasoning or "", self._record
         if record.task.first_line_only or record.task.metric == "first_line":
             text = opening_line(text)
         if policy == Policy():
