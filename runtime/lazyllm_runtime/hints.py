@@ -6,15 +6,18 @@ from typing import Any
 REQUEST_HINTS = frozenset(
     (
         # Who is asking
-        *("user", "safety_identifier", "metadata", "request_id", "session_id", "store"),
+        *("user", "safety_identifier", "metadata", "request_id", "session_id", "store", "client_metadata"),
         # Caching
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
-        *("id_slot", "n_cache_reuse", "n_keep", "keep_alive"),
+        *("id_slot", "n_cache_reuse", "n_keep", "keep_alive", "storage_routing"),
         # Speed and scheduling
         *("service_tier", "priority", "prediction", "speculative.n_max", "speculative.n_min", "speculative.p_min"),
         "guided_decoding_backend",
         # How much to think and to say
         *("reasoning_effort", "reasoning", "reasoning_format", "include_reasoning", "thinking", "verbosity"),
+        "text.verbosity",
+        # For OpenAI's built-in tools, which are refused
+        "max_tool_calls",
         # Extra figures in the reply
         *("timings_per_token", "return_progress", "usage", "stream_options.include_obfuscation"),
         # Meant for a proxy on the way
@@ -28,7 +31,7 @@ NESTED_HINTS = frozenset(
         *("defer_loading", "eager_input_streaming"),
         # What a server or its client added to a reply, which now comes back as history
         *("annotations", "citations", "thinking_blocks", "reasoning_details", "id", "index", "status"),
-        *("parsed", "parsed_arguments"),
+        *("parsed", "parsed_arguments", "phase", "encrypted_content", "output_schema"),
     )
 )
 """On a message, a part of its content, a call or a tool."""
@@ -47,11 +50,11 @@ SWITCHED_OFF: dict[str, list[Any]] = {
     "parallel_tool_calls": [False, True],
     "modalities": [["text"]],
     "extra_body": [{}],
+    "context_management": [[]],
     "safe_prompt": [False],  # Mistral's
     "think": [False],  # Ollama's
     # vLLM's
     "min_tokens": [0],
-    "stop_token_ids": [[]],
     "bad_words": [[]],
     "use_beam_search": [False],
     "early_stopping": [False],

@@ -15,6 +15,7 @@ from lazyllm_runtime.server.api_errors import ApiError
 from lazyllm_runtime.server.completion_request import require_model
 from lazyllm_runtime.server.exchange import Exchange, json_response
 from lazyllm_runtime.server.request_log import ID_HEADER, RequestLog
+from lazyllm_runtime.server.response_request import not_stored
 from lazyllm_runtime.server.service import Service
 
 
@@ -51,6 +52,15 @@ def create_app(
     @api.post("/chat/completions")
     async def chat() -> Response:
         return Exchange(service, "chat")
+
+    @api.post("/responses")
+    async def respond() -> Response:
+        return Exchange(service, "responses")
+
+    @api.api_route("/responses/{rest:path}", methods=["GET", "DELETE"])
+    @api.post("/responses/{name}/cancel")
+    async def stored_response() -> Response:
+        raise not_stored("this route", status=404)
 
     @app.post("/tokenize", dependencies=[Depends(require_key)])
     async def tokenize() -> Response:

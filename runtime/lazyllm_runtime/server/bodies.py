@@ -29,7 +29,7 @@ from lazyllm_runtime.text.chat import MAX_MESSAGES
 MAX_STOPS, MAX_DOCUMENTS = 64, 10_000
 
 
-def _must_be(kind: str) -> WrapValidator:
+def must_be(kind: str) -> WrapValidator:
     """One message, in place of one for each member of a union."""
 
     def validate(value: Any, handler: Any) -> Any:
@@ -41,7 +41,7 @@ def _must_be(kind: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def _at_most(limit: int) -> BeforeValidator:
+def at_most(limit: int) -> BeforeValidator:
     """Pydantic's `max_length` would read the items first."""
 
     def validate(value: Any) -> Any:
@@ -52,18 +52,19 @@ def _at_most(limit: int) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
-Text = Annotated[str, _must_be("a string")]
-Flag = Annotated[bool, _must_be("true or false")]
-Object = Annotated[dict[str, Any], _must_be("a JSON object")]
-Count = Annotated[int, Field(ge=1), _must_be("a whole number of at least 1")]
-Share = Annotated[float, Field(ge=0, le=1), _must_be("from 0 to 1")]
-Penalty = Annotated[float, Field(ge=-2, le=2), _must_be("from -2 to 2")]
-Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), _must_be(f"a whole number from 0 to {MAX_TOP_LOGPROBS}")]
+Text = Annotated[str, must_be("a string")]
+Flag = Annotated[bool, must_be("true or false")]
+Object = Annotated[dict[str, Any], must_be("a JSON object")]
+Count = Annotated[int, Field(ge=1), must_be("a whole number of at least 1")]
+Share = Annotated[float, Field(ge=0, le=1), must_be("from 0 to 1")]
+Penalty = Annotated[float, Field(ge=-2, le=2), must_be("from -2 to 2")]
+Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), must_be(f"a whole number from 0 to {MAX_TOP_LOGPROBS}")]
 _Stop = Annotated[str, Field(min_length=1)]
+_Ids = Annotated[list[int], Field(fail_fast=True)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
-class _Body(BaseModel):
+class Fields(BaseModel):
     model_config = ConfigDict(strict=True)
     unknown: Any = None
     """The other fields."""
@@ -78,12 +79,12 @@ class _Body(BaseModel):
         return known | {"unknown": given}
 
 
-class ImageUrl(_Body):
+class ImageUrl(Fields):
     url: Text
     detail: Text | None = None
 
 
-class Part(_Body):
+class Part(Fields):
     type: Literal["text", "refusal", "image_url"]
     text: Text | None = None
     refusal: Text | None = None
@@ -92,18 +93,18 @@ class Part(_Body):
     ] = None
 
 
-class Function(_Body):
+class Function(Fields):
     name: Text
-    arguments: Annotated[str | dict[str, Any], _must_be("a string of JSON")] = "{}"
+    arguments: Annotated[str | dict[str, Any], must_be("a string of JSON")] = "{}"
 
 
-class ToolCall(_Body):
+class ToolCall(Fields):
     id: Text | None = None
     type: Literal["function"] = "function"
     function: Function
 
 
-class Message(_Body):
+class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Part] | None = None
     name: Text | None = None
@@ -124,7 +125,7 @@ class Message(_Body):
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Document(_Body):
+class Document(Fields):
     text: Text
     title: Text = ""
 
@@ -133,22 +134,22 @@ def _as_document(content: Any) -> Any:
     return {"text": content} if isinstance(content, str) else content
 
 
-class StreamOptions(_Body):
+class StreamOptions(Fields):
     include_usage: Flag = False
     continuous_usage_stats: Flag = False
 
 
-class ChatFields(_Body):
+class ChatFields(Fields):
     """Those that decide a chat's tokens."""
 
     model: Text | None = None
-    tools: Annotated[list[Any], _must_be("a list")] | None = None
+    tools: Annotated[list[Any], must_be("a list")] | None = None
     chat_template_kwargs: Object | None = None
     continue_final_message: Flag | None = None
     add_generation_prompt: Flag | None = None
 
 
-Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True), _at_most(MAX_MESSAGES)]
+Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True), at_most(MAX_MESSAGES)]
 
 
 class TokenizeBody(ChatFields):
@@ -157,63 +158,71 @@ class TokenizeBody(ChatFields):
     add_special_tokens: Flag | None = None
 
 
-class GenerationBody(_Body):
+class GenerationBody(Fields):
+    """What every route that generates takes."""
+
     model: Text | None = None
-    max_completion_tokens: Count | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS), _must_be(f"a whole number from 1 to {MAX_ANSWERS}")] = 1
-    temperature: Annotated[float, Field(ge=0, le=2), _must_be("from 0 to 2")] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2), must_be("from 0 to 2")] | None = None
     top_p: Share | None = None
-    top_k: Annotated[int, Field(ge=-1), _must_be("a whole number of at least 1, or 0 or -1 for all")] | None = None
+    top_k: Annotated[int, Field(ge=-1), must_be("a whole number of at least 1, or 0 or -1 for all")] | None = None
     min_p: Share | None = None
-    seed: Annotated[int, Field(ge=-(2**63)), _must_be(f"a whole number of at least {-(2**63)}")] | None = None
+    seed: Annotated[int, Field(ge=-(2**63)), must_be(f"a whole number of at least {-(2**63)}")] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, _must_be("a number")] | None = None
-    logit_bias: Annotated[dict[_TokenId, float], _must_be("an object of token ids and numbers")] | None = None
+    repetition_penalty: Annotated[float, must_be("a number")] | None = None
+    logit_bias: Annotated[dict[_TokenId, float], must_be("an object of token ids and numbers")] | None = None
     stop: Annotated[
         _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | None,
-        _must_be(f"a string or a list of up to {MAX_STOPS}, and none may be empty"),
+        must_be(f"a string or a list of up to {MAX_STOPS}, and none may be empty"),
     ] = None
+    stop_token_ids: Annotated[_Ids, must_be("a list of token ids")] | None = None
     ignore_eos: Flag | None = None
-    response_format: Object | None = None
     stream: Flag = False
     stream_options: StreamOptions | None = None
-    policy: Annotated[str | dict[str, Any], _must_be("a name or an object")] | None = None
+    policy: Annotated[str | dict[str, Any], must_be("a name or an object")] | None = None
     query: Text | None = None
     cache_salt: Text | None = None
     speculate: Text | None = None
 
 
-_Ids = Annotated[list[int], Field(fail_fast=True)]
+class ChoicesBody(GenerationBody):
+    max_completion_tokens: Count | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS), must_be(f"a whole number from 1 to {MAX_ANSWERS}")] = 1
+    response_format: Object | None = None
 
 
-class CompletionBody(GenerationBody):
+class CompletionBody(ChoicesBody):
     prompt: Annotated[
         str | _Ids | Annotated[list[str | _Ids], Field(fail_fast=True)],
-        _must_be("a string, a list of token ids, or a list of either"),
+        must_be("a string, a list of token ids, or a list of either"),
     ]
-    max_tokens: Annotated[int, Field(ge=0), _must_be("a whole number of at least 1")] = 16
+    max_tokens: Annotated[int, Field(ge=0), must_be("a whole number of at least 1")] = 16
     logprobs: Annotated[Top | None, BeforeValidator(lambda given: None if given is False else given)] = None
     echo: Flag = False
 
 
-class ChatBody(GenerationBody, ChatFields):
-    messages: Messages
-    max_tokens: Count | None = None
-    logprobs: Flag = False
+class ReplyBody(GenerationBody, ChatFields):
+    """What a chat completion and a response both take."""
+
     top_logprobs: Top = 0
-    tool_choice: Annotated[str | dict[str, Any], _must_be("a string or an object")] | None = None
+    tool_choice: Annotated[str | dict[str, Any], must_be("a string or an object")] | None = None
     parallel_tool_calls: Flag | None = None
     documents: (
         Annotated[
-            list[Annotated[Document, BeforeValidator(_as_document)]], Field(fail_fast=True), _at_most(MAX_DOCUMENTS)
+            list[Annotated[Document, BeforeValidator(_as_document)]], Field(fail_fast=True), at_most(MAX_DOCUMENTS)
         ]
         | None
     ) = None
     top_documents: Count | None = None
 
 
-Body = TypeVar("Body", bound=_Body)
+class ChatBody(ChoicesBody, ReplyBody):
+    messages: Messages
+    max_tokens: Count | None = None
+    logprobs: Flag = False
+
+
+Body = TypeVar("Body", bound=Fields)
 
 
 def read_body(kind: type[Body], body: bytes) -> Body:
@@ -256,11 +265,11 @@ def _api_error(fault: ErrorDetails) -> ApiError:
     return ApiError(400, f"{name} must be {kind}, not {given}", name, "invalid_value")
 
 
-def _unknown_fields(body: _Body, prefix: str) -> Iterator[tuple[str, Any]]:
+def _unknown_fields(body: Fields, prefix: str) -> Iterator[tuple[str, Any]]:
     yield from ((prefix + name, value) for name, value in body.unknown.items())
     for name, value in body:
-        if isinstance(value, _Body):
+        if isinstance(value, Fields):
             yield from _unknown_fields(value, f"{prefix}{name}.")
-        elif isinstance(value, list) and value and isinstance(value[0], _Body):
+        elif isinstance(value, list) and value and isinstance(value[0], Fields):
             for index, item in enumerate(value):
                 yield from _unknown_fields(item, f"{prefix}{name}[{index}].")

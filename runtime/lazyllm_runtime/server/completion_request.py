@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from lazyllm_runtime.bundle.manifest import Manifest
@@ -19,6 +19,7 @@ from lazyllm_runtime.server.bodies import (
     GenerationBody,
     Message,
     Part,
+    ReplyBody,
     TokenizeBody,
     missing,
     read_body,
@@ -33,53 +34,58 @@ MAX_CHOICES = 1024
 @dataclass(frozen=True)
 class CompletionRequest:
     chat: bool
-    prompts: Sequence[Prompt]
-    n: int
-    max_new_tokens: int | None
-    """None for as many as there is room for. With `echo` it may be 0."""
     policy: Policy
     options: RequestOptions
-    echo: bool
     stream: bool
     stream_usage: bool
     usage_in_every_chunk: bool
+    prompts: Sequence[Prompt] = ()
+    n: int = 1
+    max_new_tokens: int | None = None
+    """None for as many as there is room for. With `echo` it may be 0."""
+    echo: bool = False
 
 
 def read_request(content: bytes, chat: bool, settings: Settings, manifest: Manifest) -> CompletionRequest:
     body = read_body(ChatBody, content) if chat else read_body(CompletionBody, content)
     require_model(body.model, settings)
-    options, echo = _options(body, manifest), isinstance(body, CompletionBody) and body.echo
+    request, echo = shared_request(body, settings, manifest), isinstance(body, CompletionBody) and body.echo
     prompts: Any
     if isinstance(body, ChatBody):
         prompts = [_messages(body.messages, manifest)]
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs", "invalid_value")
-        options["logprobs"] = body.top_logprobs if body.logprobs else None
-        options["documents"] = [document_text(each.text, each.title) for each in body.documents or ()]
+        request.options["logprobs"] = body.top_logprobs if body.logprobs else None
     else:
         is_several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         prompts = body.prompt if is_several else [body.prompt]
-        options["prompt_logprobs"] = body.logprobs if echo else None
+        request.options["prompt_logprobs"] = body.logprobs if echo else None
         if not body.max_tokens and not echo:
             raise ApiError(400, "max_tokens must be a whole number of at least 1, not 0", "max_tokens", "invalid_value")
     if (choices := len(prompts) * body.n) > MAX_CHOICES:
         raise ApiError(400, f"prompts x n is {choices}, and the limit is {MAX_CHOICES}", "prompt", "invalid_value")
+    length = body.max_completion_tokens or body.max_tokens
+    return replace(request, prompts=prompts, n=body.n, max_new_tokens=length, echo=echo)
+
+
+def shared_request(body: GenerationBody, settings: Settings, manifest: Manifest) -> CompletionRequest:
+    """With what all routes spell alike, and no prompt yet."""
+    given = {name: value for name, value in body if name in RequestOptions.__annotations__ and value is not None}
+    options = options_from_openai({"temperature": 1.0, **manifest.generation_defaults, **given})
+    if isinstance(body, ReplyBody):
+        options["documents"] = [document_text(each.text, each.title) for each in body.documents or ()]
     with blamed_on("query"):
         options["query"] = check_query(body.query)
     policy = settings.policy
     if body.policy is not None:
         with blamed_on("policy"):  # A name is never taken for a path.
-            given = named_policy(body.policy, manifest) if isinstance(body.policy, str) else body.policy
-            policy = resolve_policy(given, manifest)
+            named = named_policy(body.policy, manifest) if isinstance(body.policy, str) else body.policy
+            policy = resolve_policy(named, manifest)
     streaming = body.stream_options
     return CompletionRequest(
-        chat,
-        prompts,
-        body.n,
-        body.max_completion_tokens or body.max_tokens,
+        isinstance(body, ReplyBody),
         policy,
         options,
-        echo,
         body.stream,
         bool(streaming and streaming.include_usage),
         bool(streaming and streaming.continuous_usage_stats),
@@ -118,17 +124,16 @@ def blamed_on(param: str) -> Iterator[None]:
         raise ApiError(400, str(error), (isinstance(error, OptionError) and error.option) or param, code) from None
 
 
-def _options(body: GenerationBody, manifest: Manifest) -> RequestOptions:
-    given = {name: value for name, value in body if name in RequestOptions.__annotations__ and value is not None}
-    return options_from_openai({"temperature": 1.0, **manifest.generation_defaults, **given})
+def require_vision(part: str, manifest: Manifest) -> None:
+    if not manifest.vision:
+        message = f"{part} is an image, but this model reads only text"
+        raise ApiError(400, message, f"{part}.type", "unsupported_parameter")
 
 
 def _part(part: Part, name: str, manifest: Manifest) -> dict[str, Any]:
     """It is never of the library's type "image", which takes a path."""
-    if part.type == "image_url" and not manifest.vision:
-        raise ApiError(
-            400, f"{name} is an image, but this model reads only text", f"{name}.type", "unsupported_parameter"
-        )
+    if part.type == "image_url":
+        require_vision(name, manifest)
     if getattr(part, part.type) is None:
         raise missing(f"{name}.{part.type}")
     if part.text is not None and part.image_url:

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import Request, Response
@@ -12,10 +13,11 @@ from starlette.types import Receive, Scope, Send
 
 from lazyllm_runtime.server.api_errors import ApiError
 from lazyllm_runtime.server.completion_request import read_request, read_tokenize
-from lazyllm_runtime.server.replies import Reply, event
+from lazyllm_runtime.server.replies import Reply
+from lazyllm_runtime.server.response_request import in_response_terms, read_response_request
 from lazyllm_runtime.server.service import Chunks, Service
 
-Route = Literal["completions", "chat", "tokenize"]
+Route = Literal["completions", "chat", "responses", "tokenize"]
 
 _BODY_PATIENCE_S = 30
 _LINGER_S = 2
@@ -55,7 +57,7 @@ class Exchange(Response):
             pass
         except ApiError as error:
             self._status = error.status
-            await self._refuse(error)
+            await self._refuse(in_response_terms(error) if self._route == "responses" else error)
         except Exception:
             self._status = 500
             raise
@@ -79,14 +81,17 @@ class Exchange(Response):
         return bytes(body)
 
     async def _answer(self, body: bytes) -> None:
-        service, chat = self._service, self._route == "chat"
+        service = self._service
         if self._route == "tokenize":
             tokens = await service.tokenize(
                 *await asyncio.to_thread(read_tokenize, body, service.settings, service.manifest)
             )
             context = service.manifest.shape.max_context
             return await self._reply(json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens}))
-        request = await asyncio.to_thread(read_request, body, chat, service.settings, service.manifest)
+        read = (
+            read_response_request if self._route == "responses" else partial(read_request, chat=self._route == "chat")
+        )
+        request = await asyncio.to_thread(read, body, settings=service.settings, manifest=service.manifest)
         # The place is free before the end is sent, and so before the client can ask again.
         async with service.answering(request) as (reply, chunks):
             if request.stream:
@@ -112,7 +117,7 @@ class Exchange(Response):
                 events = "".join(reply.events(*await anext(chunks)))
         except ApiError as error:
             self._status = error.status
-            return event(error.body)
+            return reply.failure(error)
         self._status = 200
         return events
 

@@ -47,7 +47,7 @@ class Reply:
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, the characters of its tokens so far."""
         self._echoes: dict[int, _Echo] = {}
-        self._calls_sent, self._generated = [0] * len(generations), 0
+        self._calls_sent, self._lengths, self._thought_lengths = ([0] * len(generations) for _ in range(3))
 
     @property
     def is_finished(self) -> bool:
@@ -58,7 +58,9 @@ class Reply:
             nothing = replace(chunk.completion, text="", token_ids=[], finish_reason="length", logprobs=None)
             chunk = Chunk("", chunk.token_id, nothing)
         else:
-            self._generated += 1
+            self._lengths[index] += 1
+        if chunk.reasoning:
+            self._thought_lengths[index] = self._lengths[index]
         if chunk.completion:
             self._completions[index] = chunk.completion
         return chunk
@@ -68,15 +70,17 @@ class Reply:
         for index, completion in sorted(self._completions.items()):
             calls, logprobs = completion.tool_calls, completion.logprobs or []
             message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
+            if completion.reasoning:
+                message["reasoning_content"] = completion.reasoning
             if calls:
-                message |= {"content": completion.text or None, "tool_calls": list(map(_tool_call, calls))}
+                message |= {"content": completion.text or None, "tool_calls": list(map(tool_call, calls))}
             said = (
                 self._chat({"message": message}, logprobs)
                 if self._request.chat
                 else self._text(index, completion.text, logprobs)
             )
             choices.append({"index": index, **said, "finish_reason": completion.finish_reason})
-        return {**self._heading, "choices": choices, "usage": self._usage(), **_documents(self._completions[0])}
+        return {**self._heading, "choices": choices, "usage": self._usage(), **documents_used(self._completions[0])}
 
     def events(self, index: int, chunk: Chunk) -> Iterator[str]:
         chunk, begins, chat = self.add(index, chunk), index not in self._offsets, self._request.chat
@@ -85,10 +89,12 @@ class Reply:
             if begins:
                 self._offsets[index] = 0
                 yield self._piece(index, self._chat({"delta": {"role": "assistant", "content": ""}}, None))
+            if chunk.reasoning:
+                yield self._piece(index, self._chat({"delta": {"reasoning_content": chunk.reasoning}}, None))
             if chunk.text or logprobs:
                 yield self._piece(index, self._chat({"delta": {"content": chunk.text}}, logprobs))
             for call in chunk.tool_calls:
-                delta = {"tool_calls": [{"index": self._calls_sent[index], **_tool_call(call)}]}
+                delta = {"tool_calls": [{"index": self._calls_sent[index], **tool_call(call)}]}
                 self._calls_sent[index] += 1
                 yield self._piece(index, self._chat({"delta": delta}, None))
         elif chunk.text or logprobs or begins:
@@ -101,13 +107,20 @@ class Reply:
                 yield event({**self._heading, "choices": [], "usage": self._usage()})
             yield "data: [DONE]\n\n"
 
+    def failure(self, error: ApiError) -> str:
+        """The last event of a stream that has begun."""
+        return event(error.body)
+
     def _piece(self, index: int, said: Json, ended: Completion | None = None) -> str:
         choice = {"index": index, **said, "finish_reason": ended and ended.finish_reason}
         usage = self._usage() if self._request.usage_in_every_chunk else None
         tail = {"usage": usage} if self._request.stream_usage or usage else {}
-        return event({**self._heading, "choices": [choice], **tail, **_documents(ended)})
+        return event({**self._heading, "choices": [choice], **tail, **documents_used(ended)})
 
     def _chat(self, said: Json, logprobs: Sequence[Logprob] | None) -> Json:
+        return {**said, "logprobs": {"content": self._entries(logprobs), "refusal": None} if logprobs else None}
+
+    def _entries(self, logprobs: Sequence[Logprob]) -> list[Json]:
         def entry(token: int, logprob: float) -> Json:
             return {
                 "token": self._spelling(token),
@@ -115,11 +128,10 @@ class Reply:
                 "bytes": list(self._model.vocabulary.bytes_of(token)),
             }
 
-        content = [
+        return [
             entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*rival) for rival in each.top.items()]}
-            for each in logprobs or ()
+            for each in logprobs
         ]
-        return {**said, "logprobs": {"content": content, "refusal": None} if content else None}
 
     def _text(self, index: int, text: str, logprobs: Sequence[Logprob]) -> Json:
         echo = self._echo(index) if self._request.echo and index not in self._offsets else None
@@ -176,9 +188,11 @@ class Reply:
         prompt_tokens = sum(each.prompt_tokens for each in stats) + sum(len(each.prompt.sent_ids) for each in running)
         usage: Json = {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._generated,
-            "total_tokens": prompt_tokens + self._generated,
+            "completion_tokens": sum(self._lengths),
+            "total_tokens": prompt_tokens + sum(self._lengths),
         }
+        if any(self._thought_lengths):
+            usage["completion_tokens_details"] = {"reasoning_tokens": sum(self._thought_lengths)}
         if self.is_finished:
             prompts = [self._generations[index].prompt for index in firsts]
             usage["prompt_tokens_details"] = {
@@ -204,12 +218,12 @@ def _require_small_echo(generations: Sequence[Generation], logprobs: int) -> Non
         raise ApiError(400, message, "echo", "invalid_value")
 
 
-def _tool_call(call: ToolCall) -> Json:
+def tool_call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": uuid4().hex[:9], "type": "function", "function": function}  # Mistral's template wants nine.
 
 
-def _documents(completion: Completion | None) -> Json:
+def documents_used(completion: Completion | None) -> Json:
     return {"documents": completion.documents} if isinstance(completion, Answer) else {}
 
 

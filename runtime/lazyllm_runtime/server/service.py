@@ -29,6 +29,7 @@ from lazyllm_runtime.server.completion_request import CompletionRequest, blamed_
 from lazyllm_runtime.server.metrics import Metrics
 from lazyllm_runtime.server.replies import Reply, cached_tokens
 from lazyllm_runtime.server.request_log import LoggedRequest, current_request
+from lazyllm_runtime.server.response_replies import reply_to
 from lazyllm_runtime.server.settings import Settings
 from lazyllm_runtime.text.prompts import Prompt
 
@@ -65,7 +66,7 @@ class Service:
                 generations = await self._checked(model, request, cancel)
                 logged.prompts = generations[:: request.n]
                 async with aclosing(self._run(model, request, generations, logged)) as chunks:
-                    yield Reply(request, self.settings.model_name, model, generations), chunks
+                    yield reply_to(request, self.settings.model_name, model, generations), chunks
             finally:
                 cancel.set()
 
