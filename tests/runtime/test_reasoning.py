@@ -5,6 +5,7 @@ import json
 import pytest
 
 from lazyllm_runtime import ToolCall
+from lazyllm_runtime.audit import outcomes
 from lazyllm_tools.run_command import run_prompt
 from tests.call_templates import END, FAMILIES, OBJECT, THOUGHT, template, tools
 
@@ -53,6 +54,7 @@ def test_a_template_may_open_the_thought_or_shut_it(speaking):
     assert (out.reasoning, out.text) == ("Hm.", '{"hour": 6}')
     out = model.answer("Hm, so", CHAT, 3, **opened)
     assert (out.reasoning, out.text, out.finish_reason) == ("Hm,", "", "length")
+    assert outcomes.said(out) == "Hm,"  # Or an audit would find any two such answers the same.
     out = model.answer("<think>Hm.", CHAT, **shut, **SHAPED)
     assert (out.reasoning, json.loads(out.text)) == (None, {"hour": 6})
     begun = [*CHAT, {"role": "assistant", "content": "<think>Hm"}]

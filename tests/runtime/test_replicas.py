@@ -61,6 +61,10 @@ def test_chats_find_their_replica_all_is_reported_and_service_goes_on_when_one_i
         wait_for(lambda: len(logged(server.log.read_text())) == 26 + sessions)
         assert {json.loads(line)["id"] for line in (tmp_path / "a").read_text().splitlines()} == {kept, replaced}
 
+        asked = {"model": server.model, "input": "Why?", "max_output_tokens": 4, "temperature": 0}
+        *_, last = client.responses.create(**asked, stream=True, extra_body={"policy": "dense"})
+        assert last.response.output_text == llm.generate(chat("Why?"), 4, "dense").text
+
         def ask(seed):
             if seed == 12:
                 os.kill(first[0], signal.SIGKILL)

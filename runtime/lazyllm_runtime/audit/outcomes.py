@@ -27,8 +27,9 @@ class Finding:
 
 
 def said(completion: Completion) -> str:
+    """One that was cut short in its thought has nothing else to compare."""
     calls = (f"{each.name}({json.dumps(each.arguments, ensure_ascii=False)})" for each in completion.tool_calls)
-    return "\n".join([completion.text, *calls]).strip()
+    return "\n".join([completion.text, *calls]).strip() or completion.reasoning or ""
 
 
 def seen_text(planned: PlannedPrompt) -> str:
