@@ -156,13 +156,12 @@ def _chat(instructions: str | None, items: Sequence[Item], manifest: Manifest) -
         # Results must follow the message that has their calls, so nothing after a call starts another.
         joins = item.type == "function_call" or last.get("tool_calls") or not last.get("content")
         if joins and message["role"] == last.get("role") == "assistant":
-            for name in ("content", "tool_calls"):
-                last[name] = [*last.get(name, ()), *message.pop(name, ())]
-            thoughts = last.get("reasoning_content"), message.pop("reasoning_content", None)
-            last |= message | {"reasoning_content": "\n\n".join(filter(None, thoughts))}
-        elif item.type != "reasoning" or message["reasoning_content"]:
+            for name in ("content", "tool_calls", "thoughts"):
+                last.setdefault(name, []).extend(message.pop(name, ()))
+            last |= message
+        elif item.type != "reasoning" or message["thoughts"]:
             chat.append((index, message))
-    return chat
+    return [(index, each | {"reasoning_content": "\n\n".join(each.get("thoughts", ()))}) for index, each in chat]
 
 
 def _message(item: Item, name: str, manifest: Manifest) -> Json:
@@ -185,8 +184,8 @@ def _message(item: Item, name: str, manifest: Manifest) -> Json:
         function = {"name": required("name"), "arguments": item.arguments}
         call = {"id": required("call_id"), "type": "function", "function": function}
         return {"role": "assistant", "content": [], "tool_calls": [call]}
-    thought = "\n\n".join(each.text for each in item.content or item.summary or () if each.text)
-    return {"role": "assistant", "content": [], "reasoning_content": thought}
+    thoughts = [each.text for each in item.content or item.summary or () if each.text]
+    return {"role": "assistant", "content": [], "thoughts": thoughts}
 
 
 def _part(part: InputPart, name: str, manifest: Manifest) -> Json:
