@@ -134,6 +134,18 @@ def test_a_start_removes_only_our_own_rubbish_and_another_model_finds_nothing(on
     assert reused(on_disk, llm, SHARED) == 59
 
 
+def test_a_start_checks_the_newest_files_that_memory_has_room_for(on_disk, bundle, llm):
+    reused(on_disk, llm, SHARED)
+    first, second, third = paths = paths_of(on_disk)
+    for path in paths[1:]:
+        status = path.stat()
+        path.write_bytes(flip(-1)(path.read_bytes(), None))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    for tokens, left in (30, [first, second, third]), (60, [first]):
+        with LLM(bundle, threads=1, prefix_cache_mb=tokens * TOKEN_BYTES / 2**20, prefix_cache_dir=first.parent) as new:
+            assert paths_of(new) == left
+
+
 def test_a_full_disk_costs_one_warning(on_disk, llm, monkeypatch, caplog):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

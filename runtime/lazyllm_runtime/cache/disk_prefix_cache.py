@@ -53,6 +53,7 @@ class DiskPrefixCache(PrefixCache):
         self._keys_and_values = _cache_layout(backend)
         self.files = PrefixFiles(folder, budget_bytes, _identity(backend, self._keys_and_values))
         self.loaded_tokens = 0
+        store.touch(self.files.read_ahead(self.budget_bytes))  # Or the first request would wait for both.
 
     def clear(self) -> None:
         super().clear()

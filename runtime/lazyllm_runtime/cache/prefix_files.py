@@ -114,6 +114,16 @@ class PrefixFiles:
             return Block(token_ids, rows)
         return None
 
+    def read_ahead(self, most_bytes: int) -> int:
+        """Check this model's newest files, which leaves them in the system's cache. Returns their size."""
+        total, buffer = 0, np.empty(0, np.uint8)
+        for size, path in reversed(self._files(self._model)):
+            if total + size > most_bytes:
+                break
+            buffer = buffer if size <= len(buffer) else np.empty(size, np.uint8)
+            total += size if self.read(path.name.removesuffix(SUFFIX), buffer) else 0
+        return total
+
     @property
     def is_behind(self) -> bool:
         """Whether the disk is too slow to take more for now."""
@@ -138,7 +148,7 @@ class PrefixFiles:
     def clear(self) -> None:
         """This model's files."""
         self.flush()
-        for path in self._folder.glob(f"{self._model}*{SUFFIX}"):
+        for _, path in self._files(self._model):
             _remove(path)
 
     def _name(self, tokens: "hashlib._Hash") -> str:
@@ -190,24 +200,29 @@ class PrefixFiles:
 
     def _tidy(self) -> None:
         remove_abandoned(self._folder)
-        for path in self._folder.glob(f"*{SUFFIX}"):
+        for _, path in self._files():
             self._token_ids(path.name.removesuffix(SUFFIX))
         self._shrink_to(self.budget_bytes)
 
     def _shrink_to(self, most_bytes: int) -> None:
         """The least recently used go first, whichever model they are for."""
-        files = []
-        for path in self._folder.glob(f"*{SUFFIX}"):
-            with suppress(OSError):
-                status = path.lstat()
-                files.append((status.st_mtime_ns, status.st_size, path))
-        used = sum(size for _, size, _ in files)
-        for _, size, path in sorted(files):
+        files = self._files()
+        used = sum(size for size, _ in files)
+        for size, path in files:
             if used <= most_bytes:
                 break
             _remove(path)
             used -= size
         self.used_bytes = used
+
+    def _files(self, model: str = "") -> list[tuple[int, Path]]:
+        """With their sizes, the least recently used first."""
+        found = []
+        for path in self._folder.glob(f"{model}*{SUFFIX}"):
+            with suppress(OSError):  # Another process has just removed it.
+                status = path.lstat()
+                found.append((status.st_mtime_ns, status.st_size, path))
+        return [(size, path) for _, size, path in sorted(found)]
 
 
 def _open(path: Path) -> BufferedReader:

@@ -98,6 +98,9 @@ class PrefixStore(ABC):
         self.size = budget_bytes // DTYPES[backend.manifest.dtype].itemsize
         """In numbers, like a place."""
 
+    def touch(self, size_bytes: int) -> None:  # noqa: B027 - optional
+        """Before anything is kept: take now the page faults that the first prefixes would."""
+
     @abstractmethod
     def keep(self, layers: int, tokens: range, caches: Allocation, place: range) -> Prefix: ...
 
@@ -119,6 +122,9 @@ class CopyStore(PrefixStore):
     def __init__(self, backend: Backend, budget_bytes: int) -> None:
         super().__init__(backend, budget_bytes)
         self._numbers = self._memory.empty((self.size,), self.manifest.dtype)
+
+    def touch(self, size_bytes: int) -> None:
+        self._numbers[: size_bytes // self._numbers.itemsize] = 0
 
     def keep(self, layers: int, tokens: range, caches: Allocation, place: range) -> CachedPrefix:
         shape, numbers, count = self.manifest.shape, self._numbers[place.start : place.stop], len(tokens)
