@@ -6,6 +6,7 @@ import stat
 import threading
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -97,6 +98,19 @@ def test_the_least_recently_used_goes_first_and_a_long_prompt_keeps_its_start(on
         found.append(reused(on_disk, llm, random_prompt(*each)))
         assert files_of(on_disk).used_bytes <= 102 * TOKEN_BYTES
     assert found == [0, 0, 49, 0, 49, 25, 0, 101]
+
+
+def test_a_folder_of_many_files_keeps_its_budget_and_is_seldom_listed(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(prefix_files, "_SLACK", 8)
+    files = prefix_files.PrefixFiles(tmp_path, budget := 64 * prefix_files.file_bytes(1, 100), b"")
+    monkeypatch.setattr(files, "_files", listing := Mock(wraps=files._files))
+    for token_ids in np.arange(160)[:, None]:
+        files.add([], {files.name(1, token_ids): prefix_files.Block(token_ids, np.zeros(100, np.uint8))})
+        files.flush()
+        assert files.used_bytes <= budget
+    assert 0.8 * budget < sum(path.stat().st_size for path in tmp_path.iterdir()) == files.used_bytes
+    assert listing.call_count < 50
 
 
 def flip(place):

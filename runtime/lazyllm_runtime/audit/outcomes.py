@@ -46,8 +46,8 @@ def compare(pruned: str, dense: str, passages: Sequence[Passage], seen: str) -> 
     if quoted.any():
         outcome = USED_DROPPED
     else:
-        for each in passages:
-            seen = seen.replace(each.text, " ", each.kept)
+        for kept in (each for each in passages if each.kept):  # This leaves the question and the instructions.
+            seen = seen.replace(kept.text, " ", 1)
         quoted = quoted_passages(dense, texts, content_terms(seen))
     holders = (each for each, is_quoted in zip(passages, quoted, strict=True) if is_quoted)
     return Finding(outcome, pruned, dense, max(holders, key=lambda each: each.score or 0, default=None))

@@ -35,6 +35,8 @@ _MARK = b"lazyllm prefix 1"
 _HEADER = struct.Struct("<16s64sIQI")
 """The mark, the file's own name, its tokens, the bytes of its rows, and the CRC-32 of the ids and rows that follow."""
 _MOST_UNWRITTEN_BYTES, _MOST_UNWRITTEN_BLOCKS = 2**29, 256
+_SLACK = 64
+"""Listing a large folder is slow. So one part in this many is freed at once, and written before the next look."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,8 @@ class PrefixFiles:
             raise LazyLLMError(f"cannot make the prefix cache's folder {folder}: {cause}") from None
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
             raise LazyLLMError(f"the prefix cache's folder {folder} must be readable and writable")
-        self.used_bytes = 0
-        """By all who share the folder, when this process last looked."""
+        self.used_bytes = self._next_look_at = 0
+        """What the folder held at the last look, and what this process has written since."""
         self._unwritten: dict[str, Block] = {}
         self._has_warned = False
         self._writer = threading.Thread(target=self._tidy, name="lazyllm-disk", daemon=False)
@@ -183,11 +185,14 @@ class PrefixFiles:
 
     def _write_after(self, earlier: threading.Thread, chain: Sequence[str], blocks: dict[str, Block]) -> None:
         earlier.join()
+        size = sum(each.file_bytes for each in blocks.values())
+        if must_look := self.used_bytes + size > min(self._next_look_at, self.budget_bytes):
+            self._shrink_to(self.budget_bytes - size)
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._shrink_to(self.budget_bytes - sum(each.file_bytes for each in blocks.values()))
             for name, block in blocks.items():
                 _write(self._path(name), name, block)
+                self.used_bytes += block.file_bytes
         except OSError as error:
             if not self._has_warned:
                 logger.warning("cannot write to the prefix cache in %s: %s", self._folder, error.strerror)
@@ -196,7 +201,8 @@ class PrefixFiles:
             for name in blocks:
                 self._unwritten.pop(name, None)
         self._mark_as_used(chain)
-        self._shrink_to(self.budget_bytes)  # Others may have written meanwhile.
+        if must_look:  # Others may have written meanwhile.
+            self._shrink_to(self.budget_bytes)
 
     def _tidy(self) -> None:
         remove_abandoned(self._folder)
@@ -208,12 +214,13 @@ class PrefixFiles:
         """The least recently used go first, whichever model they are for."""
         files = self._files()
         used = sum(size for size, _ in files)
-        for size, path in files:
-            if used <= most_bytes:
+        fewest = len(files) // _SLACK if used > most_bytes else 0
+        for index, (size, path) in enumerate(files):
+            if used <= most_bytes and index >= fewest:
                 break
             _remove(path)
             used -= size
-        self.used_bytes = used
+        self.used_bytes, self._next_look_at = used, used + self.budget_bytes // _SLACK
 
     def _files(self, model: str = "") -> list[tuple[int, Path]]:
         """With their sizes, the least recently used first."""
@@ -235,8 +242,6 @@ def _read_header(file: BufferedReader, name: str) -> tuple[Indices, int, int]:
     status = os.fstat(file.fileno())
     if status.st_uid != os.geteuid():
         raise ValueError("it is another user's")
-    if status.st_size < _HEADER.size:
-        raise ValueError("it is cut short")
     mark, own_name, tokens, size, checksum = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
     if (mark, own_name) != (_MARK, os.fsencode(name)):
         raise ValueError("it is not what its name says")
