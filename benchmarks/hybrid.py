@@ -42,7 +42,7 @@ TEMPLATE = (
     "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n\n</think>\n\n{% endif %}"
 )
-ENGINES = "transformers:float32", "lazyllm:float32", "genai:float32", "lazyllm:w8a8", "genai:int8"
+ENGINES = "transformers:float32", "lazyllm:int4", "genai:int4", "lazyllm:w8a8", "genai:int8"
 NEW_TOKENS, WARM_UP_TOKENS = 48, 256
 
 
@@ -112,7 +112,7 @@ def chat(bundle: Path, threads: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("engines", nargs="*", default=ENGINES, help="also lazyllm:int4, genai:int4 and so on")
+    parser.add_argument("engines", nargs="*", default=ENGINES, help="also lazyllm:float32, genai:float32 and so on")
     parser.add_argument("--layers", type=int, default=24, help="of a new checkpoint")
     parser.add_argument("--length", type=int, default=4000)
     parser.add_argument("--rounds", type=int, default=3, help="0 only builds")

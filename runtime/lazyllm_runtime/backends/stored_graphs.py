@@ -40,13 +40,9 @@ class StoredGraphsBackend(Backend):
 
     def _carried(self, layer: int, segment: Segment) -> dict[str, Array]:
         if self.manifest.recurrence_of(layer):
-            states, row = self.state_pool.states[:, self.state_pool.columns(range(layer, layer + 1))], segment.state_row
-            starts = np.array([0, len(segment)], np.int32)
-            return {
-                "starts": starts,
-                "recurrent_state": states[row, None],
-                "recurrent_state_out": states[other_copy(row), None],
-            }
+            states = self.state_pool.states[:, None, self.state_pool.columns(range(layer, layer + 1))]
+            starts, row = np.array([0, len(segment)], np.int32), segment.state_row
+            return {"starts": starts, "recurrent_state": states[row], "recurrent_state_out": states[other_copy(row)]}
         keys, values = segment.kv_cache.pair(layer)
         caches = {"key_cache": keys, "value_cache": values, "key_cache_out": keys, "value_cache_out": values}
         return {"queries": self._queries_of(layer, len(segment)), **caches}
