@@ -69,13 +69,14 @@ def test_the_arguments_of_a_call_are_part_of_an_answer():
 def test_pruned_requests_are_checked_greedily_and_leave_the_prefix_cache_alone(bundle, llm, tmp_path, caplog):
     caplog.set_level(logging.INFO, "lazyllm_runtime")
     path, harmless = tmp_path / "audits.jsonl", {"cuts": [{"layer": LAYERS - 2, "keep": 0.97}]}
+    path.write_text('{"dataset":"audit"}')  # As an editor may leave it, with no line feed.
     with in_process(bundle, CUT, {"prefix_cache_mb": 1}, audit_share=1, audit_file=path) as client:
         for change in {"policy": "dense", "prompt": "Hi"}, {"n": 2}, {"policy": harmless, "temperature": 2}:
             client.post(COMPLETIONS, json=ASKED | change).raise_for_status()
         assert counts(client, 2) == [1, 1, 0, 0]
         usage = client.post(COMPLETIONS, json=ASKED | {"policy": "dense"}).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] == 0
-    first, second = map(json.loads, path.read_text().splitlines())
+    _, first, second = map(json.loads, path.read_text().splitlines())
     pruned, dense = (llm.generate(ASKED["prompt"], 6, each).text.strip() for each in (CUT, "dense"))
     assert (first["pruned_answer"], first["answers"], second["pruned_answer"]) == (pruned, [dense], dense)
     ids = [each["id"] for each in logged(caplog.text)]
@@ -84,6 +85,8 @@ def test_pruned_requests_are_checked_greedily_and_leave_the_prefix_cache_alone(b
         (ids[2], "same"),
     ]
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    path.write_text(json.dumps(first))
+    AuditFile(path)  # A restart takes what was written.
 
 
 def test_a_share_is_sampled_none_runs_beside_a_request_and_the_queue_has_a_limit(bundle, monkeypatch):
@@ -141,7 +144,8 @@ def test_recall_is_fitted_to_the_records_and_keeps_what_dense_used(roomy_bundle,
 
 def test_a_full_disk_costs_one_warning_and_leaves_whole_records(bundle, tmp_path, caplog):
     path, limits = tmp_path / "audits.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
-    path.write_text(earlier := "{}\n" + "\n" * 2**24)  # The limit is the whole process's, so it must be high.
+    earlier = '{"dataset": "audit"}' + "\n" * 2**24  # The limit is the whole process's, so it must be high.
+    path.write_text(earlier)
     with in_process(bundle, CUT, audit_share=1, audit_file=path) as client:
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(earlier) + 20, limits[1]))
         try:
@@ -154,6 +158,7 @@ def test_a_full_disk_costs_one_warning_and_leaves_whole_records(bundle, tmp_path
 
 def test_a_file_that_is_something_else_is_refused(tmp_path):
     (tmp_path / "notes").write_text("Dear diary")
-    for path, cause in (tmp_path / "notes", "does not hold JSONL"), (tmp_path, "Is a directory"):
+    (tmp_path / "policy").write_text(json.dumps(CUT))
+    for name, cause in ("notes", "does not hold JSONL"), ("policy", "does not hold JSONL"), ("", "Is a directory"):
         with pytest.raises(LazyLLMError, match=cause):
-            AuditFile(path)
+            AuditFile(tmp_path / name)

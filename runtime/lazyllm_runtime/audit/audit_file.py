@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,9 @@ from lazyllm_runtime.writing import locked
 
 logger = logging.getLogger("lazyllm_runtime")
 
+_START = re.compile(rb'\{"dataset": ?"audit"|\s*\Z')
+"""Of a file that is ours or empty. Any other JSON, such as a policy, would be spoilt by a record."""
+
 
 class AuditFile:
     """Several processes may append to one. It is opened for each record, so it may be moved away at any time."""
@@ -27,8 +31,8 @@ class AuditFile:
         try:
             with self._opened() as file:
                 if path.is_file():
-                    if os.pread(file.fileno(), 1, 0) not in b"{":
-                        raise LazyLLMError(f"{path} does not hold JSONL records; move it, or change --audit-file")
+                    if not _START.match(os.pread(file.fileno(), 64, 0)):
+                        raise LazyLLMError(f"{path} does not hold JSONL audits; move it, or change --audit-file")
                     path.chmod(0o600)
         except OSError as error:
             raise LazyLLMError(f"cannot write the audit file {path}: {error.strerror}") from None
@@ -40,6 +44,8 @@ class AuditFile:
             with self._opened() as file:
                 end = os.fstat(file.fileno()).st_size
                 try:
+                    if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # After an edit, or a crash.
+                        file.write(b"\n")
                     while line:
                         line = line[file.write(line) :]
                 except OSError:
