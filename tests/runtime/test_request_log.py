@@ -40,6 +40,15 @@ def test_a_request_leaves_one_line_with_no_text_and_its_times_in_the_metrics(cli
     assert len(logged(caplog.text)) == 1  # A probe is logged only for debugging.
 
 
+def test_a_question_on_documents_is_logged_as_its_usage_says(roomy_bundle, caplog):
+    asked = {"messages": [{"role": "user", "content": "Who?"}], "documents": ["Ida.", "Tom."], "max_tokens": 1}
+    with in_process(roomy_bundle) as client:
+        usage = client.post("/v1/chat/completions", json=asked).json()["usage"]
+        route, (line,) = usage["prompt_tokens_details"]["route"], logged(caplog.text)
+        assert (line["route"], int(line["prompt_tokens"])) == (route, usage["prompt_tokens"])
+        assert client.metric("lazyllm_route_time_to_first_token_seconds_count", route=route) == 1
+
+
 @pytest.mark.parametrize("given", [b"trace-7:a", b"", b"a status=200", b"\x1b[2J", b"\xff", b"%s", b"a" * 129])
 def test_a_clients_id_is_kept_only_if_it_is_plain(client, caplog, given):
     reply = client.get("/a%0Arequest%20id=" + "b" * 500, headers={"x-request-id": given})

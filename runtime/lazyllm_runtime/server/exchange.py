@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from lazyllm_runtime.server.api_errors import ApiError
 from lazyllm_runtime.server.completion_request import read_request, read_tokenize
 from lazyllm_runtime.server.replies import Reply
+from lazyllm_runtime.server.request_log import CLIENT_LEFT
 from lazyllm_runtime.server.response_request import in_response_terms, read_response_request
 from lazyllm_runtime.server.service import Chunks, Service
 
@@ -21,7 +22,6 @@ Route = Literal["completions", "chat", "responses", "tokenize"]
 
 _BODY_PATIENCE_S = 30
 _LINGER_S = 2
-_CLIENT_LEFT = 499
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -42,7 +42,7 @@ class Exchange(Response):
         self._service, self._route = service, route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send, self._status = scope, receive, send, _CLIENT_LEFT
+        self._scope, self._receive, self._send, self._status = scope, receive, send, CLIENT_LEFT
         try:
             body = await self._body()
             answering, leaving = asyncio.create_task(self._answer(body)), asyncio.create_task(self._client_leaves())

@@ -17,9 +17,9 @@ from lazyllm_runtime.engine.generation import Generation
 logger = logging.getLogger("lazyllm_runtime.requests")
 
 ID_HEADER = "x-request-id"
+CLIENT_LEFT = 499
 _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 _PROBES = "/health", "/ready", "/metrics"
-_CLIENT_LEFT = 499
 _LONGEST_PATH = 100
 
 
@@ -29,11 +29,17 @@ class LoggedRequest:
     arrived: float = field(default_factory=perf_counter)
     prompts: Sequence[Generation] = ()
     """The first choice of each."""
+    has_documents: bool = False
+    prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
     first_token_s: float | None = None
     failure: int | None = None
     """The status of an error that came after the headers had gone."""
+
+    def route(self, generation: Generation) -> str:
+        """With documents, the plan is only that of the last step, which joins their paths."""
+        return "superposition" if self.has_documents else generation.prompt.plan.route
 
     def write(self, scope: Scope, status: int) -> None:
         fields = {
@@ -44,8 +50,8 @@ class LoggedRequest:
         }
         if self.prompts:
             fields |= {
-                "route": ",".join(dict.fromkeys(each.prompt.plan.route for each in self.prompts)),
-                "prompt_tokens": sum(len(each.prompt.sent_ids) for each in self.prompts),
+                "route": ",".join(dict.fromkeys(map(self.route, self.prompts))),
+                "prompt_tokens": self.prompt_tokens,
                 "cached_tokens": self.cached_tokens,
                 "completion_tokens": self.completion_tokens,
             }
@@ -97,7 +103,7 @@ class RequestLog:
         finally:
             current_request.reset(token)
             if not has_ended:
-                request.write(scope, _CLIENT_LEFT)
+                request.write(scope, CLIENT_LEFT)
 
 
 def _printable(text: str) -> str:

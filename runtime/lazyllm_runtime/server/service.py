@@ -64,7 +64,8 @@ class Service:
             try:
                 model = await self._model()
                 generations = await self._checked(model, request, cancel)
-                logged.prompts = generations[:: request.n]
+                logged.prompts, logged.has_documents = generations[:: request.n], bool(request.options.get("documents"))
+                logged.prompt_tokens = sum(len(each.prompt.sent_ids) for each in logged.prompts)
                 async with aclosing(self._run(model, request, generations, logged)) as chunks:
                     yield reply_to(request, self.settings.model_name, model, generations), chunks
             finally:
@@ -100,7 +101,7 @@ class Service:
                     now, planned = perf_counter(), generations[index].prompt
                     if not latest:
                         logged.first_token_s = now - logged.arrived
-                        self.metrics.record_first_token(logged.first_token_s, planned.plan.route)
+                        self.metrics.record_first_token(logged.first_token_s, logged.route(generations[index]))
                     elif index in latest:
                         self.metrics.between_tokens.observe(now - latest[index])
                     latest[index] = now
@@ -117,6 +118,7 @@ class Service:
         self.metrics.record(answer, with_prompt=not choice)
         self._usual_s += (answer.stats.total_s - self._usual_s) / 4
         if not choice:
+            logged.prompt_tokens += answer.stats.prompt_tokens - len(planned.sent_ids)  # The documents not chosen.
             logged.cached_tokens += cached_tokens(answer.stats)
             if self._auditor:
                 self._auditor.offer(Served(logged.id, request.prompts[number], request.options, planned, answer))
