@@ -200,6 +200,9 @@ def test_a_stream_that_fails_ends_with_the_cause(client, model, monkeypatch):
         ({"tools": [{"type": "web_search"}]}, "tools", "web_search"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "other"}}, "tool_choice", "not among"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "colour"}}}}, "text.format", "colour"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format", "text.format lacks the field 'schema'"),
+        ({"tools": [{"type": "function"}]}, "tools", r"tools\[0\] lacks the field 'name'"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function"}}, "tool_choice", "tool_choice lacks the field 'name'"),
         ({"n": 2}, "n", "not implemented"),
     ],
 )
@@ -213,6 +216,9 @@ def test_no_response_can_be_fetched(client):
     for ask in client.responses.retrieve, client.responses.delete, client.responses.cancel:
         with pytest.raises(openai.NotFoundError, match="stored responses"):
             ask("resp_1")
+    for ask in client.responses.compact, client.responses.input_tokens.count:
+        with pytest.raises(openai.NotFoundError, match="is not implemented"):
+            ask(model="m", input="When?")
 
 
 @pytest.fixture

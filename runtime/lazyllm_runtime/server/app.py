@@ -62,6 +62,11 @@ def create_app(
     async def stored_response() -> Response:
         raise not_stored("this route", status=404)
 
+    @api.post("/responses/compact")
+    @api.post("/responses/input_tokens")
+    async def unimplemented(request: Request) -> Response:
+        raise ApiError(404, f"{request.url.path} is not implemented by this server", code="unsupported_parameter")
+
     @app.post("/tokenize", dependencies=[Depends(require_key)])
     async def tokenize() -> Response:
         return Exchange(service, "tokenize")

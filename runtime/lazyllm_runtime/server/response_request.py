@@ -1,5 +1,6 @@
 """Turn a request to /v1/responses into a chat. Nothing is stored, so its input holds the whole conversation."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
@@ -28,6 +29,12 @@ from lazyllm_runtime.text.chat import MAX_MESSAGES
 Json = dict[str, Any]
 
 _CHAT_TERMS = {"messages": "input", "response_format": "text.format", "logprobs": "top_logprobs"}
+_CHAT_PATHS = {
+    "response_format": (r"\bresponse_format(\.json_schema)?", "text.format"),
+    "tools": (r"^(tools\[\d+\])\.function", r"\1"),
+    "tool_choice": (r"^tool_choice\.function", "tool_choice"),
+}
+"""By the option at fault: how the library's message names a field, and how this route does."""
 
 
 class InputPart(Fields):
@@ -135,6 +142,8 @@ def not_stored(what: str, param: str | None = None, status: int = 400) -> ApiErr
 
 def in_response_terms(error: ApiError) -> ApiError:
     fields = error.body["error"]
+    if renaming := _CHAT_PATHS.get(fields["param"]):
+        fields["message"] = re.sub(*renaming, fields["message"])
     fields["param"] = _CHAT_TERMS.get(fields["param"], fields["param"])
     return error
 
