@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lazyllm_runtime import LLM, Policy
+from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_tools.bench.engines import Engine, GenAi, Ours, Transformers
 from lazyllm_tools.bench.peers import build_for_genai
 from lazyllm_tools.bench.report import Spread
@@ -77,7 +78,7 @@ def prepared(folder: Path, name: str) -> Engine:
 
         quantize = None if precision == "float32" else precision
         export(checkpoint, own, target="onnxruntime", quantize=quantize, text_only=True)
-    return Ours(own, None, None)
+    return Ours(own, EngineSettings())
 
 
 def race(engines: dict[str, Engine], length: int, rounds: int, threads: int) -> None:

@@ -46,8 +46,10 @@ def main() -> None:
     parser.add_argument("--policies", nargs="+", default=["dense", "critiprefill"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("needles.png"))
+    parser.add_argument("--kv-cache-dtype", default="auto")
     options = parser.parse_args()
-    llm = LLM(options.bundle, prefix_cache_mb=4096)  # Nothing is timed here, and reuse changes no answer.
+    # Nothing is timed here, and reuse changes no answer.
+    llm = LLM(options.bundle, prefix_cache_mb=4096, kv_cache_dtype=options.kv_cache_dtype)
     tokenizer = Tokenizer.from_file(str(options.bundle / "tokenizer.json"))
     hay = tokenizer.encode(options.text.read_text(encoding="utf-8-sig")[: 10 * max(options.lengths)]).ids
     cases = list(product(options.lengths, options.depths, range(options.needles)))

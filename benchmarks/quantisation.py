@@ -23,10 +23,11 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=300, help="tokens to prefill")
     parser.add_argument("--tokens", type=int, default=200, help="tokens to predict after them")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--kv-cache-dtypes", nargs="+", help="one for each bundle, in place of auto")
     options = parser.parse_args()
     count, exact = options.context + options.tokens, {}
-    for bundle in options.bundles:
-        model = Model.load(bundle, EngineSettings(threads=options.threads))
+    for bundle, dtype in zip(options.bundles, options.kv_cache_dtypes or ["auto"] * len(options.bundles), strict=True):
+        model = Model.load(bundle, EngineSettings(threads=options.threads, kv_cache_dtype=dtype))
         for path in options.text:
             tokens = model.encoder.encode(path.read_text(encoding="utf-8-sig")[: 8 * count])[:count]
             found, following = log_probabilities(model, tokens, options.context), tokens[options.context :]
@@ -34,7 +35,8 @@ def main() -> None:
             perplexity = np.exp(-found[np.arange(len(following)), following].mean())
             divergence = (np.exp(reference) * (reference - found)).sum(1).mean()
             same = (found.argmax(1) == reference.argmax(1)).mean()
-            print(f"{bundle}, {path}: perplexity {perplexity:.2f}, KL {divergence:.4f}, same best token {same:.1%}")
+            print(f"{bundle}, {dtype}, {path}: ", end="")
+            print(f"perplexity {perplexity:.2f}, KL {divergence:.4f}, same best token {same:.1%}")
         model.engine.close()
 
 

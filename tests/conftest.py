@@ -1,7 +1,9 @@
 import gc
+import os
 import shutil
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import pytest
@@ -40,13 +42,17 @@ def conversions(tmp_path_factory, request):
     remember_conversions(folder)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def cache_folder(tmp_path_factory):
-    """Compiled kernels and timings go here, not to the user's cache."""
-    folder = tmp_path_factory.mktemp("cache")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LAZYLLM_CACHE", str(folder))
-        yield folder
+def pytest_configure(config):
+    """Compiled kernels and timings go to this run's folder, not to the user's cache. xdist's workers inherit it."""
+    if not hasattr(config, "workerinput"):
+        folder = TemporaryDirectory(prefix="lazyllm-cache-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["LAZYLLM_CACHE"] = folder.name
+
+
+@pytest.fixture(scope="session")
+def cache_folder():
+    return Path(os.environ["LAZYLLM_CACHE"])
 
 
 @pytest.fixture(scope="session")

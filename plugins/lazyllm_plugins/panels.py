@@ -31,7 +31,9 @@ class Packer:
     """A `width` is a matrix's outputs. If negative, it is that of a gated pair: SiLU(first's product) x second's."""
 
     def __init__(self, library: Path) -> None:
-        self._pack, count, address = ctypes.CDLL(str(library)).pack, ctypes.c_int64, ctypes.c_void_p
+        loaded, count, address = ctypes.CDLL(str(library)), ctypes.c_int64, ctypes.c_void_p
+        self._pack, self._pack_expert = loaded.pack, loaded.pack_expert
+        self._pack_expert.argtypes = [address, address, count, count, address]
         self._pack.argtypes, self._pack.restype = [count, address, count, count, address], count
 
     def size(self, bits: int, inputs: int, width: int) -> int:
@@ -46,6 +48,15 @@ class Packer:
             raise ValueError("the parts of a quantised matrix do not fit each other")
         addresses = np.array([[*(part.ctypes.data for part in parts), 0][:3] for parts in matrices], np.uint64)
         self._pack(bits, addresses.ctypes.data, inputs, width, into.ctypes.data)
+
+    def pack_experts(self, codes: NDArray[np.int8], scales: NDArray[np.float32], into: NDArray[np.uint8]) -> None:
+        """W8A8's codes [experts, outputs, inputs] and scales [experts, outputs]"""
+        (count, outputs, inputs), codes, scales = codes.shape, np.ascontiguousarray(codes), np.ascontiguousarray(scales)
+        found = codes.dtype, scales.dtype, scales.shape, len(into), inputs % ROTATION_BLOCK
+        if found != (np.int8, np.float32, (count, outputs), count * self.size(8, inputs, outputs), 0):
+            raise ValueError("the parts of a stack of experts do not fit each other")
+        for own_codes, own_scales, own in zip(codes, scales, into.reshape(count, -1), strict=True):
+            self._pack_expert(own_codes.ctypes.data, own_scales.ctypes.data, inputs, outputs, own.ctypes.data)
 
 
 def _layouts(bits: int, inputs: int, outputs: int) -> list[tuple[type, tuple[int, ...]]]:

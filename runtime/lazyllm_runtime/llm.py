@@ -38,6 +38,7 @@ class LLM:
         threads: int | None = None,
         prefix_cache_mb: float = 0,
         kv_cache_mb: float | None = None,
+        kv_cache_dtype: str = "auto",
         max_sequences: int = DEFAULT_MAX_SEQUENCES,
         special_tokens_in_messages: bool = False,
         documents_cache_mb: float = 0,
@@ -58,6 +59,7 @@ class LLM:
             documents_cache,
             prefix_cache_dir,
             prefix_cache_dir_mb,
+            kv_cache_dtype=kv_cache_dtype,
         )
         self._model = Model.load(path, settings)
 

@@ -14,6 +14,7 @@ from lazyllm_runtime.cache.hybrid_prefix_cache import HybridPrefixCache
 from lazyllm_runtime.cache.kv_pool import MEGABYTE, KVPool
 from lazyllm_runtime.cache.prefix_cache import PrefixCache
 from lazyllm_runtime.cache.prefixes import store_for
+from lazyllm_runtime.engine.cache_dtype import set_cache_dtype
 from lazyllm_runtime.engine.engine import Engine
 from lazyllm_runtime.engine.prompt import PlannedPrompt
 from lazyllm_runtime.engine.scheduler import Scheduler
@@ -51,6 +52,7 @@ class LoadedBundle:
         """`replans` says that the same prompts will be planned again, as a prefix cache also does."""
         self.manifest, self.encoder = bundle.manifest, PromptEncoder(bundle, settings.special_tokens_in_messages)
         self.end_token_ids = self.encoder.end_token_ids
+        set_cache_dtype(backend, settings.kv_cache_dtype, self.encoder.tokenizer)
         prefix_cache = _prefix_cache(backend, settings)
         self._prefix_files = prefix_cache.files if isinstance(prefix_cache, DiskPrefixCache) else None
         # After the prefix cache, whose memory is then not counted as free.

@@ -11,13 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyllm_plugins import cpu_operators
+from lazyllm_plugins.panels import Packer
 from lazyllm_runtime import LLM
+from lazyllm_runtime.backends.onnxruntime.private_weights import aligned_bytes
 from lazyllm_runtime.backends.slot_index import HIDDEN, visible_slots
 from lazyllm_runtime.bundle.quantisation import dequantise, quantise
 from lazyllm_runtime.bundle.w8a8 import rotation
 from tests.checkpoints import random_prompt
 from tests.engines import backend_of, record_calls
-from tests.plugins.operators import BUILDS, LIBRARY, QUANTISE, needs_operators, session
+from tests.plugins.operators import BUILDS, LIBRARY, QUANTISE, library_of, needs_operators, session
 from tests.schedules import EDGE_SCHEDULES, assert_follows_reference
 
 pytestmark = needs_operators
@@ -172,7 +174,7 @@ def test_rows_are_smoothed_rotated_and_rounded(build):
 
 def expert_inputs(kind, tokens, summed, seed=0):
     """With the stack in floats, and the rows as the operator understands them."""
-    generator, experts, k, outputs, inputs = np.random.default_rng(seed), 5, 3, 48, 192
+    generator, experts, k, outputs, inputs = np.random.default_rng(seed), 5, 3, 112, 192
     chosen = generator.random((tokens, experts)).argsort()[:, :k].reshape(tokens, *((1, k) if summed else (k, 1)))
     rows = generator.standard_normal((tokens, k if summed else 1, inputs), np.float32)
     stack = generator.standard_normal((experts, outputs, inputs), np.float32)
@@ -191,6 +193,12 @@ def expert_inputs(kind, tokens, summed, seed=0):
 
 def multiply_by_experts(kind, feeds, build):
     name = {"floats": "ExpertMatMul", "w8a8": "ExpertMatMulW8A8"}.get(kind, "ExpertMatMulNBits")
+    if kind == "w8a8":
+        (count, outputs, width), packer = feeds["codes"].shape, Packer(library_of(build))
+        packer.pack_experts(
+            feeds["codes"], feeds["scales"], packed := aligned_bytes(count * packer.size(8, width, outputs))
+        )
+        feeds = feeds | {"codes": packed, "scales": np.array([count, outputs, width])}
     inputs = ", ".join(f"{each.dtype.name.removesuffix('32')}[] {part}" for part, each in feeds.items())
     graph = f"({inputs}) => (float[] result) {{ result = lazyllm.cpu.{name}({', '.join(feeds)}) }}"
     return session(graph, build).run(None, feeds)[0]

@@ -7,7 +7,7 @@ import torch
 from lazyllm_export import export
 from lazyllm_plugins import panels
 from lazyllm_runtime import LLM
-from lazyllm_runtime.backends.onnxruntime import joined_graph, sessions
+from lazyllm_runtime.backends.onnxruntime import joined_graph, native_matmuls
 from lazyllm_runtime.backends.onnxruntime.native_matmuls import NativeMatmuls
 from lazyllm_runtime.backends.onnxruntime.private_weights import aligned_bytes
 from lazyllm_runtime.bundle.quantisation import dequantise, quantise
@@ -110,7 +110,7 @@ def test_a_model_gets_what_the_stock_kernels_give(tmp_path, precision, monkeypat
 
     monkeypatch.setattr(NativeMatmuls, "packed", recording)
     for is_stock in False, True:
-        for module in sessions, joined_graph:
+        for module in native_matmuls, joined_graph:
             monkeypatch.setattr(module, "has_faster_stock_matmuls", lambda is_stock=is_stock: is_stock)
         logits.append(LLM(tmp_path / "engines", threads=1).next_logits(random_prompt(40), "dense"))
     assert widths == [[64, 32, 32], [64], [-128], [64], [260]]

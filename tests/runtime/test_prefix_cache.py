@@ -5,7 +5,7 @@ import pytest
 
 from lazyllm_runtime import LLM, LazyLLMError
 from tests.checkpoints import LAYERS, random_prompt
-from tests.engines import scheduler_of
+from tests.engines import ManualRun, scheduler_of
 from tests.methods import SETTINGS
 from tests.schedules import EDGE_SCHEDULES, cuts, observe, random_policy
 
@@ -96,3 +96,31 @@ def test_a_bad_budget_is_named(bundle, budget):
 def test_a_budget_beyond_memory_is_named(bundle):
     with pytest.raises(LazyLLMError, match="not enough memory for a prefix cache"):
         LLM(bundle, prefix_cache_mb=1e300)
+
+
+@pytest.mark.parametrize("speculate", ["off", "lookup"])
+@pytest.mark.parametrize("policy", ["dense", {"cuts": cuts((1, 0.5))}], ids=["dense", "cuts"])
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_a_chats_next_turn_starts_after_the_reply(bundle, reusing, llm, backend, policy, speculate):
+    """The reply is longer than the Aux Cache's rows for it, and the prompt's own end is too short to keep alone."""
+    reusing = reusing if backend == "onnxruntime" else LLM(bundle, backend=backend, prefix_cache_mb=1)
+    reusing.generate(SHARED[:30], 1, policy)
+    reply = reusing.generate(SHARED[:33], 80, policy, speculate=speculate).token_ids
+    assert assert_same(reusing, llm, SHARED[:33] + reply + SHARED[:9], policy).reused_tokens == 33 + 79
+
+
+def test_a_reply_to_a_thinned_prompt_is_not_kept(reusing, llm):
+    reply = reusing.generate(SHARED, 20, {"critiprefill": SETTINGS}).token_ids
+    assert assert_same(reusing, llm, SHARED + reply, "dense").reused_tokens == 16
+
+
+def test_a_reply_whose_prompt_has_left_the_cache_is_not_kept(bundle, llm, tmp_path):
+    """The prompt's states at the first cut are gone by then."""
+    reusing, policy = LLM(bundle, threads=1, prefix_cache_mb=1, prefix_cache_dir=tmp_path), {"cuts": cuts((1, 0.5))}
+    run = ManualRun(reusing)
+    generation = run.add(SHARED, 20, policy)
+    while not generation.generated:
+        run.scheduler.step()
+    run.scheduler.prefix_cache.clear()
+    run.finish()
+    assert assert_same(reusing, llm, SHARED + generation.generated, policy).reused_tokens == 0

@@ -9,6 +9,7 @@ import pytest
 
 from lazyllm_runtime import LazyLLMError, Policy
 from lazyllm_runtime.bundle import Bundle
+from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_tools.bench import load, peers, report, workloads
 from lazyllm_tools.bench.engines import Engine, LlamaCpp, Ours
 from lazyllm_tools.bench.race import Entrant, Race
@@ -73,6 +74,9 @@ def test_the_profile_counts_the_matmuls_that_ran(benchmark):
         expected = 2 * (sum(rows) * attention + (sum(rows[1:]) + 1) * mlp + head)
         assert profile["product_gflops"] * profile["products_s"] * 1e9 == pytest.approx(expected)
         assert 0 < profile.pop("python_s") < profile["overhead_s"]
+        norms, caches = (2 * LAYERS + 1) * 64, sum(rows) * 2 * 32
+        assert profile["decode_bytes"] == 4 * (LAYERS * (attention + mlp) + head + norms + caches)
+        assert profile.pop("machine_bytes_per_s") > 0
         selection_s = profile.pop("selection_s")
         assert (selection_s > 0) == (policy == "paper")
         parts = [value for name, value in profile.items() if name.endswith("_s") and name != "first_token_s"]
@@ -83,14 +87,17 @@ def test_the_profile_counts_the_matmuls_that_ran(benchmark):
 def test_a_peer_that_dies_is_skipped_and_an_end_token_stops_nothing(bundle_copy):
     edit_json(bundle_copy / "manifest.json", end_token_ids=list(range(VOCAB)))
     race = Race(workloads.of_lengths(Bundle(bundle_copy), [5, 30], 1), 4, 1, lambda *_: None)
-    race.entrants += [Entrant("dense", Ours(bundle_copy, None, None), Policy()), Entrant("crashing", Crashing())]
+    race.entrants += [Entrant("dense", Ours(bundle_copy, EngineSettings()), Policy()), Entrant("crashing", Crashing())]
     race.measure_speed()
     assert "status 9" in race.skipped["crashing"]
     assert [[len(run.token_ids) for run in runs] for entrant in race.entrants for runs in entrant.runs] == [[4], [4]]
 
 
 def test_a_peer_that_predicts_otherwise_has_a_divergence(bundle):
-    race, ours = Race(workloads.of_lengths(Bundle(bundle), [30], 1), 4, 1, lambda *_: None), Ours(bundle, None, None)
+    race, ours = (
+        Race(workloads.of_lengths(Bundle(bundle), [30], 1), 4, 1, lambda *_: None),
+        Ours(bundle, EngineSettings()),
+    )
     race.entrants += [Entrant("dense", ours, Policy()), Entrant("uniform", Crashing())]
     race.measure_divergence(ours)
     assert race.entrants[0].divergence < 1e-9 < 0.1 < race.entrants[1].divergence

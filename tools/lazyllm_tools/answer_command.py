@@ -13,6 +13,7 @@ from lazyllm_tools.command_line import (
     BackendOption,
     BundleOrHubArgument,
     DeviceOption,
+    KvCacheDtypeOption,
     SpecialTokensOption,
     ThreadsOption,
     as_json_line,
@@ -38,6 +39,7 @@ def answer_question(
     threads: ThreadsOption = None,
     as_json: Annotated[bool, Option("--json", help="Print the text, documents and statistics as JSON.")] = False,
     special_tokens_in_messages: SpecialTokensOption = False,
+    kv_cache_dtype: KvCacheDtypeOption = "auto",
 ) -> None:
     """Answer a question from documents, by Superposition Prompting."""
     if question is None and write_cache is None:
@@ -46,7 +48,12 @@ def answer_question(
         raise LazyLLMError("give --cache or --write-cache, not both")
     texts = [text for path in documents for text in read_documents(path)]
     llm = LLM(
-        folder, backend=backend, device=device, threads=threads, special_tokens_in_messages=special_tokens_in_messages
+        folder,
+        backend=backend,
+        device=device,
+        threads=threads,
+        kv_cache_dtype=kv_cache_dtype,
+        special_tokens_in_messages=special_tokens_in_messages,
     )
     if write_cache:
         llm.cache_documents(texts, write_cache, preamble=preamble)

@@ -11,7 +11,7 @@ from typer import Option
 from lazyllm_plugins.scratch import scratch_folder
 from lazyllm_runtime.backends.choice import choose_backend
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.engine.settings import MOST_SEQUENCES
+from lazyllm_runtime.engine.settings import MOST_SEQUENCES, EngineSettings
 from lazyllm_runtime.errors import LazyLLMError, needing_extra
 from lazyllm_runtime.pruning.policy import policy_to_json
 from lazyllm_runtime.pruning.policy_names import DENSE, example_policy, resolve_policy
@@ -24,6 +24,7 @@ from lazyllm_tools.command_line import (
     BackendOption,
     BundleArgument,
     DeviceOption,
+    KvCacheDtypeOption,
     TasksOption,
     print_table,
     progress_bar,
@@ -76,6 +77,7 @@ def bench_bundle(
     speculate: Annotated[
         bool, Option("--speculate", help="Also run each engine with its speculative decoding, if it has one.")
     ] = False,
+    kv_cache_dtype: KvCacheDtypeOption = "auto",
 ) -> None:
     """Measure speed and memory beside the other engines that are installed."""
     # Every worker imports this file again, and would be charged for these libraries' memory.
@@ -88,6 +90,7 @@ def bench_bundle(
     bundle = Bundle(folder)
     manifest, threads = bundle.manifest, threads or len(os.sched_getaffinity(0))
     backend, device = choose_backend(manifest, backend, device)
+    settings = EngineSettings(backend, device, threads, max_sequences=clients or 1, kv_cache_dtype=kv_cache_dtype)
     if profile and (manifest.target == "tensorrt" or (backend, device) != ("onnxruntime", "cpu")):
         raise LazyLLMError("--profile needs a bundle for the onnxruntime target, run by ONNX Runtime on the CPU")
     if (requests and not clients) or (profile and clients):
@@ -104,7 +107,7 @@ def bench_bundle(
     with scratch_folder() as scratch, progress_bar() as progress:
         peers = Peers(manifest, model, gguf, device, scratch, openvino or ())
         peer_names = peers.entrant_names(peer_names)
-        race, ours = Race(loads, new_tokens, threads, progress), Ours(folder, backend, device, clients or 1)
+        race, ours = Race(loads, new_tokens, threads, progress), Ours(folder, settings)
         race.entrants += [Entrant(name, ours, each) for name, each in policies.items()]
         for index, name in enumerate(peer_names):
             progress(f"Preparing {name}", index, len(peer_names))
@@ -125,7 +128,7 @@ def bench_bundle(
             progress("Profiling", 0, 1)
             asked = [(each.prompts[0], chosen) for each in loads for chosen in policies.values()]
             own_rows = [row for row in rows if not row.is_peer and row.engine in policies]
-            profiled = list(zip(own_rows, profile_requests(folder, threads, scratch, asked), strict=True))
+            profiled = list(zip(own_rows, profile_requests(folder, settings, scratch, asked), strict=True))
 
     setup = {
         "model": manifest.source,
@@ -133,6 +136,7 @@ def bench_bundle(
         "backend": backend,
         "device": device,
         "threads": threads,
+        "kv_cache_dtype": kv_cache_dtype,
         "new_tokens": new_tokens,
         "policies": {name: policy_to_json(each) for name, each in policies.items()},
         "versions": {each.engine.modules[0]: each.version for each in race.entrants},
@@ -149,7 +153,8 @@ def bench_bundle(
     replace_text(out, report.to_json(setup, rows, profiled))
     plot(rows, title, out.with_suffix(".png"))
     print(f"{title}, {new_tokens} new tokens; the median (range) of {rounds} rounds")
-    for table in report.times_table(rows), report.speedup_table(rows), report.profile_table(profiled):
+    tables = report.profile_table(profiled), report.bandwidth_table(profiled)
+    for table in report.times_table(rows), report.speedup_table(rows), *tables:
         if len(table) > 1:
             print()
             print_table(table)

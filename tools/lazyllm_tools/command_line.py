@@ -46,6 +46,10 @@ BackendOption = Annotated[
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. Default: cuda for a GPU's bundle, else cpu.")
 ]
+KvCacheDtypeOption = Annotated[
+    str,
+    typer.Option(help="float32, float16 or int8. auto is exact, or for a quantised bundle the smallest that is safe."),
+]
 DetailOption = Annotated[
     str | None,
     typer.Option(help="low gives a model that splits pictures one tile of each. Default: the checkpoint's way."),

@@ -15,6 +15,7 @@ from lazyllm_tools.command_line import (
     BackendOption,
     BundleArgument,
     DeviceOption,
+    KvCacheDtypeOption,
     TasksOption,
     ThreadsOption,
     print_table,
@@ -49,6 +50,7 @@ def evaluate_bundle(
     threads: ThreadsOption = None,
     give_query: Annotated[bool, Option("--give-query", help="Tell the policies each record's 'query'.")] = False,
     no_kl: Annotated[bool, Option("--no-kl", help="Skip the KL divergence, which may take a second run.")] = False,
+    kv_cache_dtype: KvCacheDtypeOption = "auto",
 ) -> None:
     """Compare policies' answers and times on the same records. Run it again to resume."""
     with needing_extra("tools"):
@@ -60,7 +62,7 @@ def evaluate_bundle(
     contenders = choose_contenders(policy or [], manifest, cache, give_query)
     loaded = read_data(bundle, list(dict.fromkeys(data)), tasks, limit, need_answers=True)
     files = ReportFiles(out)
-    model = Model.load(folder, EngineSettings(backend, device, threads))
+    model = Model.load(folder, EngineSettings(backend, device, threads, kv_cache_dtype=kv_cache_dtype))
     setup = {
         "model": manifest.source,
         "dtype": manifest.dtype,
@@ -68,6 +70,7 @@ def evaluate_bundle(
         "backend": backend or manifest.target,
         "device": device,
         "threads": threads,
+        "kv_cache_dtype": model.engine.scheduler.backend.cache_rows.dtype,
     }
     with progress_bar() as progress, closing(cache):
         journal = Journal(files.journal)

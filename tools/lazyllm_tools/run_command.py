@@ -27,6 +27,7 @@ from lazyllm_tools.command_line import (
     BundleOrHubArgument,
     DetailOption,
     DeviceOption,
+    KvCacheDtypeOption,
     SpecialTokensOption,
     ThreadsOption,
     as_json_line,
@@ -81,6 +82,7 @@ def run_prompt(
     preview: Annotated[
         bool, Option("--preview", help="Print the route and what the model would see, and generate nothing.")
     ] = False,
+    kv_cache_dtype: KvCacheDtypeOption = "auto",
 ) -> None:
     """Generate from a bundle, and print the answer as it comes."""
     if prompt is not None and prompt_file is not None:
@@ -109,7 +111,9 @@ def run_prompt(
             raise LazyLLMError(f"the messages file asks for {name}, which only --json prints")
     if explain:
         require_replaceable("--explain", explain, PAGE_MARK)
-    settings = EngineSettings(backend, device, threads, special_tokens_in_messages=special_tokens_in_messages)
+    settings = EngineSettings(
+        backend, device, threads, special_tokens_in_messages=special_tokens_in_messages, kv_cache_dtype=kv_cache_dtype
+    )
     model, depths = Model.load(folder, settings), Depths()
     flags = RequestOptions(
         temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop, query=query, speculate=speculate

@@ -24,6 +24,7 @@ from lazyllm_tools.command_line import (
     BackendOption,
     BundleOrHubArgument,
     DeviceOption,
+    KvCacheDtypeOption,
     SpecialTokensOption,
     ThreadsOption,
     run_command,
@@ -85,6 +86,7 @@ def serve_bundle(
     log_level: Annotated[
         LogLevel, Option(case_sensitive=False, help="info gives a line for each request, and debug for probes too.")
     ] = LogLevel.INFO,
+    kv_cache_dtype: KvCacheDtypeOption = "auto",
 ) -> None:
     """Serve a bundle over OpenAI's HTTP interface."""
     log_level.apply()
@@ -122,6 +124,7 @@ def serve_bundle(
             documents_cache and documents_cache.absolute(),
             prefix_cache_dir and Path(prefix_cache_dir).absolute(),
             prefix_cache_dir_mb,
+            kv_cache_dtype=kv_cache_dtype,
         ),
         tuple(map(_checked_origin, cors_origin or ())),
         audit,

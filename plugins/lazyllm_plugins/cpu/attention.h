@@ -8,7 +8,7 @@
 
 namespace attention {
 
-constexpr int FEWEST_INTEGER_QUERIES = 256;  // Converting the cache must pay for itself.
+constexpr int FEWEST_INTEGER_QUERIES = 128;  // Converting the cache must pay for itself.
 
 struct Job {
   Group group;
@@ -30,14 +30,15 @@ struct Job {
   void append() const {
     const Call& call = group.call;
     const Segment& segment = group.segment;
-    for (int64_t row = 0; row < segment.rows; ++row) {
-      const int64_t from = ((segment.first_row + row) * call.kv_heads + group.kv_head) * HEAD_SIZE;
-      std::copy_n(call.keys + from, HEAD_SIZE, call.key_cache + group.cached(segment.first_slot + row));
-      std::copy_n(call.values + from, HEAD_SIZE, call.value_cache + group.cached(segment.first_slot + row));
+    const int64_t stride = call.kv_heads * HEAD_SIZE, from = segment.first_row * stride + group.kv_head * HEAD_SIZE;
+    write_rows(call.words, call.keys + from, stride, segment.rows, call.key_cache + group.cached(segment.first_slot));
+    write_rows(call.words, call.values + from, stride, segment.rows, call.value_cache + group.cached(segment.first_slot));
+    for (int64_t slot = 0; integer_blocks && slot < segment.filled(); slot += BLOCK) {
+      const int count = std::min<int64_t>(BLOCK, segment.filled() - slot);
+      float keys[BLOCK * HEAD_SIZE], values[BLOCK * HEAD_SIZE];
+      integer_blocks[slot / BLOCK].convert(in_floats(call.words, call.key_cache + group.cached(slot), count, keys),
+                                           in_floats(call.words, call.value_cache + group.cached(slot), count, values), count);
     }
-    for (int64_t slot = 0; integer_blocks && slot < segment.filled(); slot += BLOCK)
-      integer_blocks[slot / BLOCK].convert(call.key_cache + group.cached(slot), call.value_cache + group.cached(slot),
-                                           std::min<int64_t>(BLOCK, segment.filled() - slot));
   }
 
   void run(int64_t task) const {

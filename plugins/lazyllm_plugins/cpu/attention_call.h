@@ -1,9 +1,6 @@
-// What the attention kernels work on. HEAD_SIZE is given to the compiler.
+// What the attention kernels work on.
 #pragma once
-#include <algorithm>
-#include <cmath>
-
-#include "vectors.h"
+#include "cache_rows.h"
 
 namespace attention {
 
@@ -16,10 +13,10 @@ struct Segment {
 
 struct Call {
   const float *queries, *keys, *values;  // [rows, heads or kv_heads, HEAD_SIZE]
-  float *key_cache, *value_cache;        // [lanes, kv_heads, capacity, HEAD_SIZE]
+  float *key_cache, *value_cache;        // [lanes, kv_heads, capacity, words]
   const float *positions, *key_positions;
   float* context;  // As the queries.
-  int64_t heads, kv_heads, capacity;
+  int64_t heads, kv_heads, capacity, words;
   float scale, window;  // The window is infinite if there is none.
   bool in_integers;
   const float* sinks;  // [heads], or null.
@@ -38,7 +35,7 @@ struct Group {
     return (row(query) * call.heads + kv_head * heads() + query % heads()) * HEAD_SIZE;
   }
   int64_t cached(int64_t slot) const {
-    return ((segment.lane * call.kv_heads + kv_head) * call.capacity + slot) * HEAD_SIZE;
+    return ((segment.lane * call.kv_heads + kv_head) * call.capacity + slot) * call.words;
   }
   const float* key_positions(int64_t slot) const { return call.key_positions + segment.first_key_position + slot; }
 

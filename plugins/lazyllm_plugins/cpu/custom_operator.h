@@ -9,7 +9,7 @@
 namespace ort {
 
 constexpr uint32_t VERSION = 17;
-enum Type : int { FLOAT = 1, UINT8 = 2, INT8 = 3, INT64 = 7 };
+enum Type : int { FLOAT = 1, UINT8 = 2, INT64 = 7 };
 using Status = void*;  // Null for success.
 
 // Places in OrtApi's table of functions.

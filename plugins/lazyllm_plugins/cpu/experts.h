@@ -50,42 +50,13 @@ struct Routing {
   }
 };
 
-// Each kind of matrix gives a strip's weights from its first row in the stack, and what its sums are multiplied by.
+// Each kind of matrix gives a strip's weights from its first row in the stack.
 struct InFloats {
-  using Input = float;
-  using Weight = float;
-  using Sums = Floats;
   static constexpr bool WIDENS = false;
   const float* stack;
   int64_t inputs;
 
   const float* strip(int64_t row, int64_t, float*) const { return stack + row * inputs; }
-  Quad scales(int64_t) const { return Quad{} + 1; }
-  static Floats add(Floats sums, const float* row, const float* weights) { return sums + load(row) * load(weights); }
-};
-
-// Rows have a zero point of 128. Weights keep to -64..64, so two products fit 16 bits.
-struct InBytes {
-  using Input = uint8_t;
-  using Weight = int8_t;
-  using Sums = Ints;
-  static constexpr bool WIDENS = false;
-  const int8_t* codes;
-  const float* row_scales;
-  int64_t inputs;
-
-  const int8_t* strip(int64_t row, int64_t, float*) const { return codes + row * inputs; }
-  Quad scales(int64_t row) const { return (Quad)_mm_loadu_ps(row_scales + row); }
-  static Ints add(Ints sums, const uint8_t* row, const int8_t* weights) {
-    Register left, right;
-    std::memcpy(&left, row, sizeof left), std::memcpy(&right, weights, sizeof right);
-#ifdef __AVX512VNNI__
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
-    return sums;
-#else
-    return sums + (Ints)WIDEST(madd_epi16)(WIDEST(maddubs_epi16)(left, right), WIDEST(set1_epi16)(1));
-#endif
-  }
 };
 
 // Blocks of 32 weights, each with a scale and a zero point. A strip is widened once for all its rows.
@@ -129,10 +100,7 @@ struct InBlocks : InFloats {
 
 // The total of each of four vectors.
 inline Quad quad_totals(Floats a, Floats b, Floats c, Floats d) {
-  const auto paired = [](Floats one, Floats other) -> Floats {
-    return WIDEST(shuffle_ps)(one, other, 0x88) + WIDEST(shuffle_ps)(one, other, 0xdd);
-  };
-  const Floats quads = paired(paired(a, b), paired(c, d));
+  const Floats quads = totals_of_fours(a, b, c, d);
   Quad parts[LANES / QUAD], sum{};
   std::memcpy(parts, &quads, sizeof parts);
   for (Quad part : parts) sum += part;
@@ -140,42 +108,37 @@ inline Quad quad_totals(Floats a, Floats b, Floats c, Floats d) {
 }
 
 // ROWS rows by a strip. It fetches as many weights from `ahead` as it reads.
-template <typename Matrix>
-inline void multiply(const typename Matrix::Input* const (&rows)[ROWS], const typename Matrix::Weight* weights,
-                     const void* ahead, int64_t inputs, Quad (&products)[ROWS][STRIP / QUAD]) {
-  constexpr int STEP = sizeof(Register) / sizeof *weights;
+inline void multiply(const float* const (&rows)[ROWS], const float* weights, const void* ahead, int64_t inputs,
+                     Quad (&products)[ROWS][STRIP / QUAD]) {
   const char* line = static_cast<const char*>(ahead);
   for (int quad = 0; quad < STRIP / QUAD; ++quad, weights += QUAD * inputs) {
-    typename Matrix::Sums sums[ROWS][QUAD] = {};
-    for (int64_t at = 0; at < inputs; at += STEP) {
+    Floats sums[ROWS][QUAD] = {};
+    for (int64_t at = 0; at < inputs; at += LANES) {
 #pragma GCC unroll 4
       for (int fetched = 0; fetched < QUAD * int(sizeof(Register)); fetched += LINE, line += LINE)
         __builtin_prefetch(line, 0, 2);
 #pragma GCC unroll 16
       for (int each = 0; each < ROWS * QUAD; ++each) {
         auto& sum = sums[each / QUAD][each % QUAD];
-        sum = Matrix::add(sum, rows[each / QUAD] + at, weights + each % QUAD * inputs + at);
+        sum += load(rows[each / QUAD] + at) * load(weights + each % QUAD * inputs + at);
         asm("" : "+v"(sum));  // Or GCC copies every sum in every step.
       }
     }
 #pragma GCC unroll 4
     for (int row = 0; row < ROWS; ++row) {
       const auto& [a, b, c, d] = sums[row];
-      products[row][quad] = quad_totals(as_floats(a), as_floats(b), as_floats(c), as_floats(d));
+      products[row][quad] = quad_totals(a, b, c, d);
     }
   }
 }
 
 template <typename Matrix>
 struct Call {
-  using Input = typename Matrix::Input;
   const Matrix& matrix;
   const Routing& routing;
-  const Input* rows;
+  const float* rows;
   float* result;
   int64_t outputs;
-  // For rows with a zero point, a row of nothing else. It goes first in each group, and is subtracted from the rest.
-  const Input* zero_row;
 
   void operator()(int64_t job) const {
     float* wide = static_cast<float*>(alloca(Matrix::WIDENS * STRIP * matrix.inputs * sizeof(float) + LINE));
@@ -195,30 +158,27 @@ struct Call {
     const auto* weights = matrix.strip(stack_row, next_row, wide);
     const auto* ahead = Matrix::WIDENS ? weights : matrix.strip(next_row, 0, wide);
     const Pair* pairs = &routing.pairs[group.first_pair];
-    Quad products[ROWS][STRIP / QUAD], offsets[STRIP / QUAD] = {};
-    for (int64_t first = zero_row ? -1 : 0; first < group.count; first += ROWS, ahead = weights) {
-      const Input* own[ROWS];
+    Quad products[ROWS][STRIP / QUAD];
+    for (int64_t first = 0; first < group.count; first += ROWS, ahead = weights) {
+      const float* own[ROWS];
       for (int64_t row = 0, pair = first; row < ROWS; ++row, ++pair) {
-        own[row] = pair < 0 ? zero_row : rows + pairs[std::min(pair, group.count - 1)].source * inputs;
+        own[row] = rows + pairs[std::min(pair, group.count - 1)].source * inputs;
         if (pair + ROWS < group.count) prefetch(pairs[pair + ROWS], column);
       }
-      multiply<Matrix>(own, weights, ahead, inputs, products);
-      if (first < 0) std::copy_n(products[0], STRIP / QUAD, offsets);
-      for (int64_t row = first < 0; row < std::min<int64_t>(ROWS, group.count - first); ++row) {
+      multiply(own, weights, ahead, inputs, products);
+      for (int64_t row = 0; row < std::min<int64_t>(ROWS, group.count - first); ++row) {
         const Pair& pair = pairs[first + row];
         float* to = result + pair.target * outputs + column;
-        for (int quad = 0; quad < STRIP / QUAD; ++quad, to += QUAD) {
-          const Quad product = (products[row][quad] - offsets[quad]) * matrix.scales(stack_row + quad * QUAD);
-          _mm_storeu_ps(to, product * pair.factor + (pair.is_first ? Quad{} : (Quad)_mm_loadu_ps(to)));
-        }
+        for (int quad = 0; quad < STRIP / QUAD; ++quad, to += QUAD)
+          _mm_storeu_ps(to, products[row][quad] * pair.factor + (pair.is_first ? Quad{} : (Quad)_mm_loadu_ps(to)));
       }
     }
   }
 
   void prefetch(const Pair& pair, int64_t column) const {
     __builtin_prefetch(result + pair.target * outputs + column, 1);
-    const int64_t count = std::min<int64_t>(matrix.inputs, 16 * LINE / sizeof(Input));  // The processor does the rest.
-    for (int64_t at = 0; at < count; at += LINE / sizeof(Input)) __builtin_prefetch(rows + pair.source * matrix.inputs + at);
+    const int64_t count = std::min<int64_t>(matrix.inputs, 16 * LINE / sizeof(float));  // The processor does the rest.
+    for (int64_t at = 0; at < count; at += LINE / sizeof(float)) __builtin_prefetch(rows + pair.source * matrix.inputs + at);
   }
 };
 

@@ -2,14 +2,15 @@
 #include "attention.h"
 #include "custom_operator.h"
 #include "experts.h"
+#include "importance.h"
 #include "int4.h"
 #include "int8_rows.h"
 #include "recurrence.h"
-#include "w8a8.h"
+#include "w8a8_experts.h"
 
 namespace {
 
-using ort::FLOAT, ort::INT64, ort::INT8, ort::UINT8;
+using ort::FLOAT, ort::INT64, ort::UINT8;
 
 void require(bool holds) {
   if (!holds) throw std::invalid_argument("the inputs of a lazyllm.cpu operator do not fit each other");
@@ -22,7 +23,7 @@ void attend(ort::Context context) {
   const auto positions = input(5), key_positions = input(6), settings = input(7);
   const auto segments = context.input<attention::Segment>(8);
   const ort::Shape& cache = key_cache.shape;
-  require(cache.size() == 4 && value_cache.shape == cache && cache[3] == HEAD_SIZE && keys.size() > 0);
+  require(cache.size() == 4 && value_cache.shape == cache && attention::is_a_form(cache[3]) && keys.size() > 0);
   require(keys.size() == positions.size() * cache[1] * HEAD_SIZE && values.size() == keys.size());
   require(queries.size() > 0 && queries.size() % keys.size() == 0);
   const int64_t heads = queries.size() / keys.size() * cache[1];
@@ -36,7 +37,7 @@ void attend(ort::Context context) {
   }
   const attention::Call call{
       queries.data, keys.data, values.data, key_cache.data, value_cache.data, positions.data, key_positions.data,
-      context.output<float>(0, queries.shape), heads, cache[1], cache[2],
+      context.output<float>(0, queries.shape), heads, cache[1], cache[2], cache[3],
       settings.data[0], settings.data[1] ? settings.data[1] : INFINITY, settings.data[2] != 0,
       settings.size() > 3 ? settings.data + 3 : nullptr};
   attention::run(call, segments.data, segments.shape[0], context);
@@ -93,38 +94,51 @@ int64_t pack_as(const void* parts, panels::Layout layout, int64_t inputs, panels
   return layout.panels() * Kind::lines(inputs) * sizeof(panels::Line);
 }
 
-// (rows, experts, factors, ...) -> result, as ExpertMatMul in docs/formats.md. `stack` is [experts, outputs, ...].
-template <typename Matrix>
-void multiply_by_experts(ort::Context context, const Matrix& matrix, const ort::Shape& stack, const float* steps,
-                         const typename Matrix::Input* zero_row) {
-  const auto rows = context.input<typename Matrix::Input>(0);
+// (rows, experts, factors, ...) -> result, as ExpertMatMul in docs/formats.md. It calls multiply(routing, rows, result).
+template <typename Input, typename Multiply>
+void route(ort::Context context, int64_t count_of_experts, int64_t outputs, int64_t inputs, const float* steps,
+           Multiply multiply) {
+  const auto rows = context.input<Input>(0);
   const auto chosen = context.input<int64_t>(1);
   const auto factors = context.input<float>(2);
   require(rows.shape.size() == 3 && chosen.shape.size() == 3 && factors.shape == chosen.shape && chosen.size() > 0);
-  require(rows.size() > 0 && rows.shape[0] == chosen.shape[0] && rows.shape[2] == matrix.inputs);
-  require(matrix.inputs * sizeof *rows.data % sizeof(Register) == 0 && stack[1] > 0 && stack[1] % experts::STRIP == 0);
-  const int64_t count = chosen.size(), sources = rows.size() / matrix.inputs;
+  require(rows.size() > 0 && rows.shape[0] == chosen.shape[0] && rows.shape[2] == inputs);
+  require(inputs % LANES == 0 && outputs > 0 && outputs % experts::STRIP == 0);
+  const int64_t count = chosen.size(), sources = rows.size() / inputs;
   require(count % sources == 0);
-  for (int64_t pair = 0; pair < count; ++pair) require(0 <= chosen.data[pair] && chosen.data[pair] < stack[0]);
-  const experts::Routing routing(chosen.data, factors.data, steps, count, stack[0], sources, count / chosen.shape[2]);
-  float* result = context.output<float>(0, {chosen.shape[0], chosen.shape[1], stack[1]});
-  context(stack[1] / experts::STRIP, experts::Call<Matrix>{matrix, routing, rows.data, result, stack[1], zero_row});
+  for (int64_t pair = 0; pair < count; ++pair) require(0 <= chosen.data[pair] && chosen.data[pair] < count_of_experts);
+  const experts::Routing routing(chosen.data, factors.data, steps, count, count_of_experts, sources, count / chosen.shape[2]);
+  multiply(routing, rows.data, context.output<float>(0, {chosen.shape[0], chosen.shape[1], outputs}));
+}
+
+// `stack` is [experts, outputs, ...].
+template <typename Matrix>
+void multiply_by_experts(ort::Context context, const Matrix& matrix, const ort::Shape& stack) {
+  route<float>(context, stack[0], stack[1], matrix.inputs, nullptr, [&](const auto& routing, const float* rows, float* result) {
+    context(stack[1] / experts::STRIP, experts::Call<Matrix>{matrix, routing, rows, result, stack[1]});
+  });
 }
 
 void experts_in_floats(ort::Context context) {
   const auto stack = context.input<float>(3);
   require(stack.shape.size() == 3);
-  multiply_by_experts(context, experts::InFloats{stack.data, stack.shape[2]}, stack.shape, nullptr, nullptr);
+  multiply_by_experts(context, experts::InFloats{stack.data, stack.shape[2]}, stack.shape);
 }
 
-void experts_in_bytes(ort::Context context) {
-  const auto codes = context.input<int8_t>(3);
-  const auto scales = context.input<float>(4), steps = context.input<float>(5);
-  require(codes.shape.size() == 3 && scales.size() * codes.shape[2] == codes.size());
-  require(steps.size() * codes.shape[2] == context.input<uint8_t>(0).size());
-  const std::vector<uint8_t> zero_row(codes.shape[2], 128);
-  const experts::InBytes matrix{codes.data, scales.data, codes.shape[2]};
-  multiply_by_experts(context, matrix, codes.shape, steps.data, zero_row.data());
+// (codes, experts, factors, packed, [experts, outputs, inputs], steps)
+void experts_in_panels(ort::Context context) {
+  const auto packed = context.input<panels::Line>(3);
+  const auto shape = context.input<int64_t>(4);
+  const auto steps = context.input<float>(5);
+  require(shape.size() == 3 && reinterpret_cast<uintptr_t>(packed.data) % sizeof(Register) == 0);
+  const int64_t count = shape.data[0], outputs = shape.data[1], inputs = shape.data[2];
+  require(0 < count && count < packed.size() && 0 < outputs && outputs < packed.size() / count);
+  require(0 < inputs && inputs <= panels::MOST_INPUTS && steps.size() * inputs == context.input<uint8_t>(0).size());
+  const experts::InPanels stack{packed.data, inputs, outputs};
+  require(count * stack.panel_count() * panels::W8A8::lines(inputs) * int64_t(sizeof(panels::Line)) == packed.size());
+  route<uint8_t>(context, count, outputs, inputs, steps.data, [&](const auto& routing, const uint8_t* codes, float* result) {
+    stack.run(routing, codes, result, context);
+  });
 }
 
 void experts_in_blocks(ort::Context context) {
@@ -136,7 +150,7 @@ void experts_in_blocks(ort::Context context) {
   const int64_t bits = shape[3] * 8 / BLOCK, inputs = shape[2] * BLOCK;
   require(inputs <= experts::MOST_INPUTS && zero_points.size() == shape[0] * shape[1] * ((shape[2] * bits + 7) / 8));
   const experts::InBlocks matrix{{nullptr, inputs}, codes.data, zero_points.data, scales.data, bits};
-  multiply_by_experts(context, matrix, shape, nullptr, nullptr);
+  multiply_by_experts(context, matrix, shape);
 }
 
 // Inputs 2 and 3 of both recurrent operators: the state pool, to which they write, and each sequence's segment.
@@ -222,7 +236,7 @@ void* make_domain() {
       ort::Operator({"Convolve", convolve, {FLOAT, FLOAT, FLOAT, INT64, INT64}, {FLOAT}}),
       ort::Operator({"Scan", scan, {FLOAT, FLOAT, FLOAT, INT64, INT64}, {FLOAT}}),
       ort::Operator({"ExpertMatMul", experts_in_floats, {FLOAT, INT64, FLOAT, FLOAT}, {FLOAT}}),
-      ort::Operator({"ExpertMatMulW8A8", experts_in_bytes, {UINT8, INT64, FLOAT, INT8, FLOAT, FLOAT}, {FLOAT}}),
+      ort::Operator({"ExpertMatMulW8A8", experts_in_panels, {UINT8, INT64, FLOAT, UINT8, INT64, FLOAT}, {FLOAT}}),
       ort::Operator({"ExpertMatMulNBits", experts_in_blocks, {FLOAT, INT64, FLOAT, UINT8, FLOAT, UINT8}, {FLOAT}}),
   };
   void* domain;
@@ -238,6 +252,26 @@ void* make_domain() {
 // `parts` has the addresses of the codes, scales and zero points: of one matrix, or of each of a gated pair.
 EXPORTED int64_t pack(int64_t bits, const void* parts, int64_t inputs, int64_t width, panels::Line* packed) {
   return (bits == 8 ? pack_as<panels::W8A8> : pack_as<panels::Int4>)(parts, {std::abs(width), width < 0}, inputs, packed);
+}
+
+EXPORTED void pack_expert(const int8_t* codes, const float* scales, int64_t inputs, int64_t outputs, panels::Line* packed) {
+  panels::W8A8::pack_expert(codes, scales, inputs, outputs, packed);
+}
+
+EXPORTED void write_rows(int64_t words, const float* from, int64_t count, float* rows) {
+  attention::write_rows(words, from, HEAD_SIZE, count, rows);
+}
+
+EXPORTED void read_rows(int64_t words, const float* rows, int64_t count, float* to) {
+  attention::read_rows(words, rows, count, to);
+}
+
+// `sizes` are the rows, heads, KV heads, capacity, words and filled slots. `sinks` may be null.
+EXPORTED void importance(const int64_t* sizes, const float* queries, const float* positions, float* keys,
+                         const float* key_positions, float scale, float window, const float* sinks, float* means) {
+  const attention::Call call{queries, nullptr, nullptr, keys, nullptr, positions, key_positions, nullptr, sizes[1],
+                             sizes[2], sizes[3], sizes[4], scale, window ? window : INFINITY, false, sinks};
+  attention::importance(call, {0, 0, sizes[0], sizes[5] - sizes[0], 0}, means);
 }
 
 EXPORTED ort::Status RegisterCustomOps(void* options, const ort::ApiBase* base) {

@@ -63,11 +63,45 @@ struct Tile {
   Floats scales;
   int rows;
 
-  void set_row(int row, const uint8_t* own, int64_t inputs) {
-    for (int64_t step = 0; step < inputs / STEP; ++step)
-      std::memcpy(reinterpret_cast<char*>(codes + step) + row * STEP, own + step * STEP, STEP);
+  // `flipped` are the bits to change in each step.
+  void set_row(int row, const uint8_t* own, int64_t inputs, uint32_t flipped = 0) {
+    for (int64_t step = 0; step < inputs / STEP; ++step) {
+      uint32_t four;
+      std::memcpy(&four, own + step * STEP, STEP);
+      reinterpret_cast<int32_t*>(codes + step)[row] = four ^ flipped;
+    }
   }
 };
+
+// It allocates, which a thread of the pool must not.
+template <typename Kind>
+struct Tiles {
+  using Run = typename Kind::Run;
+  std::vector<Tile<Run>> all;
+
+  Tiles(int64_t count, int64_t inputs)
+      : all(count), steps(inputs / STEP), most_runs(Kind::most_runs(inputs)), codes(new Ints[count * steps]),
+        runs(new Run[count * most_runs]) {}
+
+  Tile<Run>& emptied(int64_t index, int rows) {
+    Tile<Run>& tile = all[index];
+    tile.codes = &codes[index * steps], tile.runs = &runs[index * most_runs], tile.rows = rows;
+    std::fill_n(tile.codes, steps, Ints{});
+    return tile;
+  }
+
+ private:
+  int64_t steps, most_runs;
+  std::unique_ptr<Ints[]> codes;
+  std::unique_ptr<Run[]> runs;
+};
+
+// products [rows, VECTORS]
+template <typename Kind, int COUNT = ROWS>
+void multiply_tile(const Tile<typename Kind::Run>& tile, const Line* panel, int64_t inputs, Floats* products) {
+  if (tile.rows == COUNT) Kind::template multiply<COUNT, 1>(tile, &panel, inputs, products);
+  else if constexpr (COUNT > 1) multiply_tile<Kind, COUNT - 1>(tile, panel, inputs, products);
+}
 
 // Columns [first, first + count) of one of the matrices.
 struct Columns {
@@ -103,21 +137,15 @@ struct Call {
   // in_parallel(count, job) calls job(0) to job(count - 1).
   template <typename InParallel>
   void run(const float* rows, int64_t count, const float* smoothing, InParallel in_parallel) const {
-    const int64_t steps = inputs / STEP, most_runs = Kind::most_runs(inputs);
-    std::vector<OwnTile> tiles((count + ROWS - 1) / ROWS);
-    const std::unique_ptr<Ints[]> codes(new Ints[tiles.size() * steps]);
-    const std::unique_ptr<typename Kind::Run[]> runs(new typename Kind::Run[tiles.size() * most_runs]);
-    in_parallel(tiles.size(), [&](int64_t index) {
-      OwnTile& tile = tiles[index];
-      tile.codes = &codes[index * steps], tile.runs = &runs[index * most_runs];
-      tile.rows = std::min<int64_t>(ROWS, count - index * ROWS);
-      std::fill_n(tile.codes, steps, Ints{});
+    Tiles<Kind> tiles((count + ROWS - 1) / ROWS, inputs);
+    in_parallel(tiles.all.size(), [&](int64_t index) {
+      OwnTile& tile = tiles.emptied(index, std::min<int64_t>(ROWS, count - index * ROWS));
       Kind::fill(tile, rows + index * ROWS * inputs, smoothing, inputs);
     });
-    if (count == 1) multiply_few<1>(tiles[0], in_parallel);
-    else if (count == 2) multiply_few<2>(tiles[0], in_parallel);
-    else if (count == 3) multiply_few<3>(tiles[0], in_parallel);
-    else multiply_many(tiles, in_parallel);
+    if (count == 1) multiply_few<1>(tiles.all[0], in_parallel);
+    else if (count == 2) multiply_few<2>(tiles.all[0], in_parallel);
+    else if (count == 3) multiply_few<3>(tiles.all[0], in_parallel);
+    else multiply_many(tiles.all, in_parallel);
   }
 
   int64_t panel_count() const {
@@ -133,9 +161,12 @@ struct Call {
     constexpr int WAYS = std::min(MOST_WAYS, ROWS / COUNT);
     const int64_t count = panel_count(), stretch = (count + WAYS - 1) / WAYS;
     in_parallel(stretch, [&](int64_t job) {
-      int64_t chosen[WAYS];
-      for (int way = 0; way < WAYS; ++way) chosen[way] = way * stretch + job < count ? way * stretch + job : job;
-      multiply<COUNT, WAYS>(tile, 0, chosen);
+      const Line* starts[WAYS];  // A way that has ended repeats the first.
+      for (int way = 0; way < WAYS; ++way) starts[way] = start_of(way * stretch + job < count ? way * stretch + job : job);
+      Floats products[WAYS * COUNT * VECTORS];
+      Kind::template multiply<COUNT, WAYS>(tile, starts, inputs, products);
+      for (int way = 0; way < WAYS && way * stretch + job < count; ++way)
+        write(products + way * COUNT * VECTORS, 0, COUNT, way * stretch + job);
     });
   }
 
@@ -148,25 +179,15 @@ struct Call {
     in_parallel((tile_count + JOB_TILES - 1) / JOB_TILES * strips, [&](int64_t job) {
       const int64_t first_tile = job / strips * JOB_TILES, first_panel = job % strips * a_job;
       for (int64_t tile = first_tile; tile < std::min(tile_count, first_tile + JOB_TILES); ++tile)
-        for (int64_t panel = first_panel; panel < std::min(count, first_panel + a_job); ++panel)
-          multiply_tile<ROWS>(tiles[tile], tile * ROWS, panel);
+        for (int64_t panel = first_panel; panel < std::min(count, first_panel + a_job); ++panel) {
+          Floats products[ROWS * VECTORS];
+          multiply_tile<Kind>(tiles[tile], start_of(panel), inputs, products);
+          write(products, tile * ROWS, tiles[tile].rows, panel);
+        }
     });
   }
 
-  template <int COUNT>
-  void multiply_tile(const OwnTile& tile, int64_t first_row, int64_t panel) const {
-    if (tile.rows == COUNT) multiply<COUNT, 1>(tile, first_row, &panel);
-    else if constexpr (COUNT > 1) multiply_tile<COUNT - 1>(tile, first_row, panel);
-  }
-
-  template <int COUNT, int WAYS>
-  void multiply(const OwnTile& tile, int64_t first_row, const int64_t* chosen) const {
-    const Line* starts[WAYS];
-    for (int way = 0; way < WAYS; ++way) starts[way] = lines + chosen[way] * Kind::lines(inputs);
-    Floats products[WAYS * COUNT * VECTORS];
-    Kind::template multiply<COUNT, WAYS>(tile, starts, inputs, products);
-    for (int way = 0; way < WAYS; ++way) write(products + way * COUNT * VECTORS, first_row, COUNT, chosen[way]);
-  }
+  const Line* start_of(int64_t panel) const { return lines + panel * Kind::lines(inputs); }
 
   __attribute__((noinline)) void write(Floats* products, int64_t first_row, int rows, int64_t panel) const {
     const Result* result = results.data();

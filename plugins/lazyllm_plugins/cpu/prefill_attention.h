@@ -109,10 +109,10 @@ class Tile {
 
   void score(int64_t slot, int count) {
     const float* keys = group.call.key_cache + group.cached(slot);
-    float padded[BLOCK * HEAD_SIZE];
-    if (count % STRIP) {  // A whole strip is read, and the cache may end within it.
-      std::fill_n(std::copy_n(keys, count * HEAD_SIZE, padded), (STRIP - count % STRIP) * HEAD_SIZE, 0.0f);
-      keys = padded;
+    float room[BLOCK * HEAD_SIZE];
+    if (count % STRIP || group.call.words != InFloats::WORDS) {  // A whole strip is read, and the cache may end within it.
+      read_rows(group.call.words, keys, count, room), keys = room;
+      std::fill_n(room + count * HEAD_SIZE, (STRIP - count % STRIP) % STRIP * HEAD_SIZE, 0.0f);
     }
     const float scale = group.score_scale();
     const auto take = [&](int key, int vector, Floats sums) { scores[key][vector] = sums * scale; };
@@ -165,10 +165,13 @@ class Tile {
       if constexpr (INTEGERS) sums *= integer_blocks[slot / BLOCK].value_steps[column];
       context[column][vector] = context[column][vector] * earlier[vector] + sums * later[vector];
     };
-    if constexpr (INTEGERS)
+    if constexpr (INTEGERS) {
       multiply<1, HEAD_SIZE>(*integer_blocks[slot / BLOCK].values, HEAD_SIZE, (count + 1) / 2, chances, take);
-    else
-      multiply<1, HEAD_SIZE>(group.call.value_cache + group.cached(slot), HEAD_SIZE, count, chances, take);
+    } else {
+      float room[BLOCK * HEAD_SIZE];
+      const float* values = in_floats(group.call.words, group.call.value_cache + group.cached(slot), count, room);
+      multiply<1, HEAD_SIZE>(values, HEAD_SIZE, count, chances, take);
+    }
   }
 };
 

@@ -33,10 +33,17 @@ inline Floats as_floats(Ints values) { return __builtin_convertvector(values, Fl
 #ifdef __AVX512BW__
 inline Ints load_bytes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)); }
 inline bool any(Ints values) { return _mm512_test_epi32_mask((Register)values, (Register)values); }
+inline uint32_t sign_bits(Ints values) { return _mm512_cmplt_epi32_mask((Register)values, Register{}); }
+inline Floats by_sign(Ints signs, Floats negative, Floats other) { return signs < 0 ? negative : other; }
 inline void store_low_bytes(void* to, Ints values) { _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((Register)values)); }
 #else
 inline Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 inline bool any(Ints values) { return !_mm256_testz_si256((Register)values, (Register)values); }
+inline uint32_t sign_bits(Ints values) { return _mm256_movemask_ps((Floats)values); }
+inline Floats by_sign(Ints signs, Floats negative, Floats other) {
+  asm("vblendvps %1, %2, %0, %0" : "+x"(other) : "x"(signs), "x"(negative));  // GCC compares with 0 first.
+  return other;
+}
 inline void store_low_bytes(void* to, Ints values) {
   const Register halves = _mm256_shuffle_epi8((Register)values, _mm256_set1_epi32(0x0c080400));
   _mm_storel_epi64((__m128i*)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
@@ -62,17 +69,26 @@ inline float total(Floats values) {
   return values[0];
 }
 
-// Lane i has the total of vector i. The vectors are overwritten.
-inline Floats totals(Floats (&vectors)[LANES]) {
-  const Ints even = lane_numbers() * 2;
-#pragma GCC unroll 4
-  for (int count = LANES / 2; count; count /= 2)
-#pragma GCC unroll 8
+// In each four lanes, lane i has the total of those four of vector i.
+inline Floats totals_of_fours(Floats a, Floats b, Floats c, Floats d) {
+  const auto paired = [](Floats one, Floats other) -> Floats {
+    return WIDEST(shuffle_ps)(one, other, 0x88) + WIDEST(shuffle_ps)(one, other, 0xdd);
+  };
+  return paired(paired(a, b), paired(c, d));
+}
+
+// Lane i has the total of vector i.
+inline Floats totals(const Floats (&vectors)[LANES]) {
+  const Ints even_fours = lane_numbers() / 4 * 8 + lane_numbers() % 4;
+  Floats fours[LANES / 4];
+  for (int at = 0; at < LANES; at += 4)
+    fours[at / 4] = totals_of_fours(vectors[at], vectors[at + 1], vectors[at + 2], vectors[at + 3]);
+  for (int count = LANES / 8; count; count /= 2)
     for (int at = 0; at < count; ++at) {
-      const Floats one = vectors[2 * at], other = vectors[2 * at + 1];
-      vectors[at] = __builtin_shuffle(one, other, even) + __builtin_shuffle(one, other, even + 1);
+      const Floats one = fours[2 * at], other = fours[2 * at + 1];
+      fours[at] = __builtin_shuffle(one, other, even_fours) + __builtin_shuffle(one, other, even_fours + 4);
     }
-  return vectors[0];
+  return fours[0];
 }
 
 inline void transpose(Floats (&square)[LANES]) {

@@ -48,12 +48,31 @@ struct W8A8 {
         }
   }
 
+  // Likewise, from an expert's codes, which are [outputs, inputs].
+  static void pack_expert(const int8_t* codes, const float* scales, int64_t inputs, int64_t outputs, Line* packed) {
+    std::fill_n(packed, Layout{outputs, false}.panels() * lines(inputs), Line{});
+    for (int64_t column = 0; column < outputs; ++column, codes += inputs) {
+      uint8_t* lane = reinterpret_cast<uint8_t*>(packed + column / PANEL * lines(inputs)) + column % PANEL * STEP;
+      for (int64_t step = 0; step < inputs / STEP; ++step, lane += sizeof(Line)) {
+        uint32_t four;
+        std::memcpy(&four, codes + step * STEP, STEP);
+        four = (four ^ 0x80808080) - (128 - MOST_WEIGHT) * 0x01010101u;
+        std::memcpy(lane, &four, STEP);
+      }
+      std::memcpy(lane, scales + column, sizeof(float));
+    }
+  }
+
   static void fill(Tile<Run>& tile, const float* rows, const float* smoothing, int64_t inputs) {
     uint8_t* own = static_cast<uint8_t*>(alloca(inputs));
     for (int row = 0; row < tile.rows; ++row) {
       tile.scales[row] = int8_rows::quantise(rows + row * inputs, smoothing, inputs, own, 0);
       tile.set_row(row, own, inputs);
     }
+    find_runs(tile, inputs);
+  }
+
+  static void find_runs(Tile<Run>& tile, int64_t inputs) {
     Sums totals{}, magnitudes{};
     Run* run = tile.runs;
     for (int64_t step = 0; step < inputs / STEP; ++step) {

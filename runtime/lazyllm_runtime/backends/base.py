@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lazyllm_plugins.paging import PAGE_SLOTS
 from lazyllm_runtime.backends.batch import ForwardBatch, QueryWindow, Segment, States, row_slices
+from lazyllm_runtime.backends.cache_rows import CacheRows
 from lazyllm_runtime.backends.kv_cache import ArrayCache, KVCache
 from lazyllm_runtime.backends.memory import Array, Indices, Memory, round_up, shaped
 from lazyllm_runtime.backends.paged.slot_pool import SlotPool
@@ -47,6 +48,8 @@ class Backend(ABC):
 
     batches = False
     """Whether one call takes several sequences."""
+    mixes_steps = False
+    """Whether decode rows can share a call with a prefill's at no cost to either."""
     joins_head = False
     """Whether it has `run_to_logits`."""
     slot_pool: SlotPool | None = None
@@ -55,7 +58,7 @@ class Backend(ABC):
     def __init__(self, manifest: Manifest, memory: Memory, tuning: Tuning) -> None:
         """Call it once `_open` works."""
         shape, zeros = manifest.shape, memory.zeros
-        self.manifest, self.memory = manifest, memory
+        self.manifest, self.memory, self.cache_rows = manifest, memory, CacheRows(manifest)
         self.tuning = replace(tuning, chunk_rows=(chunk := min(tuning.chunk_rows, shape.max_context)))
         self.head_rows = min(manifest.head_rows, chunk)
         importance = importance_names(manifest.attention)
@@ -72,7 +75,14 @@ class Backend(ABC):
             self.state_pool = StatePool(memory, manifest)
 
     def new_kv_cache(self) -> KVCache:
-        return ArrayCache(self.memory, self.manifest)
+        return ArrayCache(self.memory, self.cache_rows)
+
+    @property
+    def cache_dtypes(self) -> tuple[str, ...]:
+        return (self.manifest.dtype,)
+
+    def hold_caches_as(self, dtype: str) -> None:  # noqa: B027 - most have no choice
+        """One of `cache_dtypes`, while no cache is in use."""
 
     def cache_capacity(self, slots: int) -> int:
         return min(round_up(slots, PAGE_SLOTS), self.manifest.shape.max_context)
@@ -201,6 +211,9 @@ class Backend(ABC):
         if (token_ids := batch.ids_to_embed(layers)) is not None:
             self._embed(token_ids, batch.positions)
             return
+        for segment in batch.segments:
+            if segment.token_ids is not None and layers.start == 0:
+                self.embed(segment.token_ids, segment.metadata.positions, segment.states)
         for segment, rows in zip(batch.segments, batch.rows, strict=True):
             self.gather(segment.states, self._states[rows])
 

@@ -68,9 +68,9 @@ class ForwardBatch:
         return len(self.positions)
 
     def ids_to_embed(self, layers: range) -> Indices | None:
-        """All the segments have them, or none."""
+        """None unless every segment has them."""
         found = [segment.token_ids for segment in self.segments if segment.token_ids is not None]
-        return np.concatenate(found) if found and layers.start == 0 else None
+        return np.concatenate(found) if len(found) == len(self.segments) and layers.start == 0 else None
 
 
 def row_slices(parts: Sequence[Sized]) -> list[slice]:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lazyllm_runtime.backends.cache_rows import CacheRows
 from lazyllm_runtime.backends.memory import Array, Indices, Memory
-from lazyllm_runtime.bundle.manifest import Manifest
 
 
 class KVCache(ABC):
     """Each layer has its own length, so a pruned layer's cache is small. It is never given a recurrent layer.
 
+    It holds and gives `CacheRows`, whose width takes the place of `head_size` below if they are narrow.
     A paged cache has no `pair`, and replaces every method that is built on it here.
     """
 
@@ -37,7 +38,7 @@ class KVCache(ABC):
     def read(self, layers: Sequence[int], slots: range, into: Array) -> None:
         """into [layers, 2, kv_heads, slots, head_size]"""
         for layer, pair in zip(layers, into, strict=True):
-            pair[0], pair[1] = (_recut(each, pair.shape[1], pair.shape[3]) for each in self.load(layer, slots))
+            pair[0], pair[1] = (recut(each, pair.shape[1], pair.shape[3]) for each in self.load(layer, slots))
 
     def load(self, layer: int, slots: range) -> tuple[Array, Array]:
         """Keys and values, each [kv_heads, slots, head_size], to be read only."""
@@ -65,16 +66,16 @@ class KVCache(ABC):
         for layer, pair in zip(layers, keys_and_values, strict=True):
             for cache, part in zip(self.pair(layer), pair, strict=True):
                 self._memory.upload(
-                    cache[0, :, first_slot : first_slot + part.shape[1]], _recut(part, *cache.shape[1::2])
+                    cache[0, :, first_slot : first_slot + part.shape[1]], recut(part, *cache.shape[1::2])
                 )
 
 
 class ArrayCache(KVCache):
     """In arrays of its own, which grow by being copied."""
 
-    def __init__(self, memory: Memory, manifest: Manifest) -> None:
+    def __init__(self, memory: Memory, rows: CacheRows) -> None:
         super().__init__(memory)
-        self._manifest, self._dtype = manifest, manifest.dtype
+        self._rows, self._dtype = rows, rows.manifest.dtype
         self._pairs: dict[int, tuple[Array, Array]] = {}
 
     def pair(self, layer: int) -> tuple[Array, Array]:
@@ -82,8 +83,7 @@ class ArrayCache(KVCache):
 
     def grow(self, layers: Sequence[int], slots: int) -> None:
         for layer in layers:
-            _, kv_heads, head_size = self._manifest.heads_of(layer)
-            shape = 1, kv_heads, slots, head_size
+            shape = 1, self._rows.manifest.heads_of(layer).kv_heads, slots, self._rows.width(layer)
             grown = self._memory.zeros(shape, self._dtype), self._memory.zeros(shape, self._dtype)
             for old, new in zip(self._pairs.get(layer, ()), grown, strict=False):
                 new[:, :, : old.shape[2]] = old
@@ -93,7 +93,7 @@ class ArrayCache(KVCache):
         self._pairs.clear()
 
 
-def _recut(by_head: Array, kv_heads: int, head_size: int) -> Array:
+def recut(by_head: Array, kv_heads: int, head_size: int) -> Array:
     """[KV heads, slots, head size], between a layer's own and the model's. A slot's numbers keep their order."""
     if by_head.shape[::2] == (kv_heads, head_size):
         return by_head

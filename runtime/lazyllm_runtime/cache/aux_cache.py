@@ -15,9 +15,11 @@ def aux_rows(prompt_tokens: int, decode_steps: int) -> int:
 class AuxCache:
     """Each token's hidden state, at whatever depth it has reached. A pruned token waits here until it is revived."""
 
-    def __init__(self, states: Array, prompt_tokens: int) -> None:
+    def __init__(self, states: Array, prompt_tokens: int, first_token: int = 0) -> None:
         self.states = states
         """[at least `aux_rows`, hidden]"""
+        self.first_token = first_token
+        """The rows before it hold nothing."""
         self._prompt_tokens = prompt_tokens
 
     def rows(self, tokens: Indices) -> Indices:

@@ -81,7 +81,7 @@ class DiskPrefixCache(PrefixCache):
         room = self.files.budget_bytes - sum(file_bytes(each.stored_tokens, row_bytes) for each in links)
         new = range(links[-1].tokens.stop if links else 0, len(token_ids))
         blocks, count = dict[str, Block](), self._block_tokens(layers)
-        if len(new) >= FEWEST_TOKENS and not self.files.is_behind:
+        if len(new) >= FEWEST_TOKENS and new.start >= caches.aux_cache.first_token and not self.files.is_behind:
             staging = self._memory.empty((count * row_bytes,), "uint8")
             # A prompt that is too long for the budget keeps its start.
             while tokens := new[: min(count, tokens_within(room, row_bytes))]:

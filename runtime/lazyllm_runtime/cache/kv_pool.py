@@ -138,6 +138,6 @@ class KVPool:
         return self._rounded(aux_rows(plan.prompt_tokens, plan.decode_steps))
 
     def _bytes(self, slots_in_all_layers: int, states: int) -> int:
-        shape = self._shape
-        numbers = 2 * slots_in_all_layers * shape.kv_heads * shape.head_size + states * shape.hidden_size
+        shape, width = self._shape, self._backend.cache_rows.widest
+        numbers = 2 * slots_in_all_layers * shape.kv_heads * width + states * shape.hidden_size
         return numbers * DTYPES[self._backend.manifest.dtype].itemsize + self._recurrent_bytes

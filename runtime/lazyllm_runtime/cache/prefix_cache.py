@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lazyllm_runtime.backends.cache_rows import CacheRows
 from lazyllm_runtime.backends.memory import Indices, round_up
 from lazyllm_runtime.bundle.manifest import DTYPES, Manifest
 from lazyllm_runtime.cache.kv_pool import Allocation
@@ -29,7 +30,8 @@ class Entry:
 
 
 def bytes_a_token(manifest: Manifest, layers: int) -> int:
-    return _numbers_a_token(manifest, layers) * DTYPES[manifest.dtype].itemsize
+    """With keys and values as they are computed."""
+    return _numbers_a_token(CacheRows(manifest), layers) * DTYPES[manifest.dtype].itemsize
 
 
 class PrefixCache:
@@ -78,15 +80,16 @@ class PrefixCache:
     def add(self, layers: int, token_ids: Indices, caches: Allocation) -> None:
         """Keep as much of the rest of this prompt as the budget allows. `caches` are those of its sequence."""
         parent, start = self._match(layers, token_ids)
-        chain, width, page = self._used(parent), _numbers_a_token(self._manifest, layers), self._store.page_slots
+        chain, width, page = self._used(parent), _numbers_a_token(self._store.rows, layers), self._store.page_slots
         count = min(len(token_ids) - start, max(map(len, self._gaps(chain))) // width // page * page - start % page)
         size = round_up(start % page + count, page) * width
-        if count >= self._fewest_new_tokens and (gap := self._gap_for(size, chain)):
+        is_wanted = count >= self._fewest_new_tokens and start >= caches.aux_cache.first_token
+        if is_wanted and (gap := self._gap_for(size, chain)):
             prefix = self._store.keep(layers, range(start, start + count), caches, place := gap[:size])
             self._insert(Entry(layers, token_ids[: start + count], start, parent, prefix, place), chain)
 
     def _numbers(self, layers: int, tokens: int) -> int:
-        return round_up(tokens, self._store.page_slots) * _numbers_a_token(self._manifest, layers)
+        return round_up(tokens, self._store.page_slots) * _numbers_a_token(self._store.rows, layers)
 
     def _gap_for(self, size: int, chain: list[Entry]) -> range | None:
         """It evicts others than `chain`, which were used last. None if that would not be enough."""
@@ -138,9 +141,9 @@ def _in_order(chain: list[Entry], stop: int) -> list[Prefix | Snapshot]:
     return found[::-1]
 
 
-def _numbers_a_token(manifest: Manifest, layers: int) -> int:
-    shape, attending = manifest.shape, len(manifest.attending(range(layers)))
-    return 2 * attending * shape.kv_heads * shape.head_size + (shape.hidden_size if layers < shape.layers else 0)
+def _numbers_a_token(rows: CacheRows, layers: int) -> int:
+    shape, attending = rows.manifest.shape, len(rows.manifest.attending(range(layers)))
+    return 2 * attending * shape.kv_heads * rows.widest + (shape.hidden_size if layers < shape.layers else 0)
 
 
 def shared_length(one: Indices, other: Indices) -> int:

@@ -19,7 +19,7 @@ class CachedPrefix:
     """Consecutive prompt tokens that have passed the first stage, kept outside any sequence."""
 
     keys_and_values: Array
-    """[attention layers, 2, kv_heads, tokens, head_size], on the device or the host."""
+    """[attention layers, 2, kv_heads, tokens, width] as `CacheRows`, on the device or the host."""
     states: Array | None = None
     """[tokens, hidden] None if no layer follows."""
 
@@ -94,7 +94,7 @@ class PrefixStore(ABC):
     """It keeps slots in multiples of this."""
 
     def __init__(self, backend: Backend, budget_bytes: int) -> None:
-        self.manifest, self._memory = backend.manifest, backend.memory
+        self.manifest, self._memory, self.rows = backend.manifest, backend.memory, backend.cache_rows
         self.size = budget_bytes // DTYPES[backend.manifest.dtype].itemsize
         """In numbers, like a place."""
 
@@ -129,8 +129,8 @@ class CopyStore(PrefixStore):
     def keep(self, layers: int, tokens: range, caches: Allocation, place: range) -> CachedPrefix:
         shape, numbers, count = self.manifest.shape, self._numbers[place.start : place.stop], len(tokens)
         attending = self.manifest.attending(range(layers))
-        in_caches = 2 * len(attending) * shape.kv_heads * count * shape.head_size
-        keys_and_values, states = numbers[:in_caches].reshape(-1, 2, shape.kv_heads, count, shape.head_size), None
+        in_caches = 2 * len(attending) * shape.kv_heads * count * self.rows.widest
+        keys_and_values, states = numbers[:in_caches].reshape(-1, 2, shape.kv_heads, count, self.rows.widest), None
         caches.kv_cache.read(attending, tokens, keys_and_values)
         if layers < shape.layers:
             states = numbers[in_caches:].reshape(count, -1)

@@ -47,9 +47,11 @@ class BlockSparsePrefill(ForwardPass):
         backend, count, metadata = self.backend, len(segment), segment.metadata
         backend.gather(segment.states, backend.working_states(count))
         backend.finish_layer(layer - 1, metadata.positions)
-        cache, spare = segment.kv_cache, ArrayCache(backend.memory, backend.manifest)
+        cache, spare = segment.kv_cache, ArrayCache(backend.memory, rows := backend.cache_rows)
         queries = backend.queries_for(layer, metadata.positions)
-        slots = self._blocks.choose(layer, metadata.first_slot, queries, lambda new: cache.load(layer, new)[0])
+        slots = self._blocks.choose(
+            layer, metadata.first_slot, queries, lambda new: rows.widened(layer, cache.load(layer, new)[0])
+        )
         spare.grow(range(layer, layer + 1), backend.cache_capacity((kept := slots.shape[1]) + count))
         spare.store(layer, 0, *cache.select(layer, slots))
         key_positions = np.append(np.zeros(kept, np.float32), metadata.positions)  # All lie in the past.

@@ -1,6 +1,6 @@
 """How a step's rows go through the model. A sequence decides which rows, and a forward pass makes the work for them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,13 +21,17 @@ class ForwardPass:
 
     def __init__(self, backend: Backend, token_ids: Indices) -> None:
         self.backend, self.token_ids = backend, token_ids
+        self.chunk_rows: Callable[[], int] = lambda: backend.tuning.chunk_rows
+        """Asked before each chunk."""
 
     def embed(self, token_ids: Indices, positions: NDArray[np.float32], into: States) -> None:
         self.backend.embed(token_ids, positions, into)
 
     def chunks(self, tokens: Indices, filled: int) -> Iterator[Indices]:
         """Of a stage that has `filled` slots so far. Each passes all of the stage's layers before the next starts."""
-        return in_chunks(tokens, self.backend.tuning.chunk_rows)
+        while len(tokens):
+            yield (chunk := next(in_chunks(tokens, self.chunk_rows())))
+            tokens = tokens[len(chunk) :]
 
     def run(self, layers: range, segment: Segment) -> Computation[Array]:
         """Returns the last layer's queries [rows, heads, head_size], which hold until the next layer runs."""

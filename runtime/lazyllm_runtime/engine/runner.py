@@ -94,7 +94,8 @@ class Runner:
 
     def _fit_the_layers(self, works: Sequence[LayerWork]) -> bool:
         embed_alike = works[0].layers.start > 0 or len({work.segment.token_ids is None for work in works}) == 1
-        return embed_alike and self._backend.can_batch([work.segment for work in works])
+        segments = [work.segment for work in works]
+        return (embed_alike or self._backend.mixes_steps) and self._backend.can_batch(segments)
 
     def _fit_the_head(self, works: Sequence[HeadWork]) -> bool:
         return self._backend.batches and sum(len(work.states) for work in works) <= self._backend.head_rows

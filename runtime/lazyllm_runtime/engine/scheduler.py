@@ -3,8 +3,10 @@
 from bisect import insort
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from time import monotonic
 from typing import Any
+from weakref import WeakSet
 
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.cache.kv_pool import KVPool
@@ -22,6 +24,7 @@ from lazyllm_runtime.engine.places import (
 from lazyllm_runtime.engine.request import DraftRoom, Request
 from lazyllm_runtime.engine.runner import Runner, Task
 from lazyllm_runtime.engine.sequence import Sequence
+from lazyllm_runtime.engine.work import LayerWork
 from lazyllm_runtime.errors import RequestCancelledError, memory_error, not_finite_error
 
 _SHARED_PREFILL_ROWS = 256
@@ -50,6 +53,8 @@ class Scheduler:
         self._arrivals = self._round = self._preemptions_since_a_token = 0
         self._clock = self._decode_due = 0
         """In rows x layers of prefill."""
+        self._riders: WeakSet[Task] = WeakSet()
+        """Prefills that go with the decode pass under way."""
 
     def add(self, request: Request[Any]) -> None:
         if request.in_background:
@@ -67,10 +72,14 @@ class Scheduler:
         self._end_cancelled([*self.running, *self.waiting])
         self._admit()
         self.queue_length = callers_with_no_place(self.waiting, self.running)
-        if not self._decoding() and (self._clock >= self._decode_due or not self._prefilling()):
-            self._start_decode_pass()
+        if not self._decoding():
+            self._start_decode_pass_if_due()
         if tasks := sorted(self._decoding(), key=lambda task: task.layer):
-            self._runner.advance(tasks[0], tasks[1:])
+            prefills = (entry.task for entry in self._prefilling())
+            riders = [task for task in prefills if task and task.work and task in self._riders]
+            size = self._runner.advance(tasks[0], [*tasks[1:], *riders])
+            self._clock += size if riders else 0
+            self._decode_due = self._clock + self._runner.token_budget
         elif tasks := self._start_prefills():
             self._clock += self._runner.advance(tasks[0], tasks[1:])
         for entry in self.running.copy():
@@ -173,11 +182,29 @@ class Scheduler:
             request.prompt = request.prompt_to_start(self.prefix_cache)
         return request.prompt is not planned
 
-    def _start_decode_pass(self) -> None:
+    def _start_decode_pass_if_due(self) -> None:
+        """A small chunk of a prefill goes through the layers with it, so that the weights are read once for both."""
+        budget = self._runner.token_budget
+        self._riders.clear()
+        prefills = self._start_prefills() if self._mixes() else []
+        works = [task.work for task in prefills if isinstance(task.work, LayerWork) and task.layer == 0]
+        size = sum(len(work.segment) for work in works) * self.backend.manifest.shape.layers
+        if size and size <= budget:
+            self._riders.update(prefills if self._clock + size <= self._decode_due else ())
+        elif self._clock < self._decode_due and self._prefilling():
+            return
         for entry in self.running.copy():
             if entry.prefilled and not entry.is_paused:
                 self._start_step(entry, self._draft_room())
-        self._decode_due = self._clock + self._runner.token_budget
+        self._decode_due = self._clock + budget
+
+    def _mixes(self) -> bool:
+        return self.backend.mixes_steps and any(entry.prefilled and not entry.is_paused for entry in self.running)
+
+    def _chunk_rows(self, sequence: Sequence) -> int:
+        """The rows whose queries give the scores must be in one chunk."""
+        tuning, window = self.backend.tuning, sequence.plan.observation_window
+        return min(tuning.chunk_rows, max(tuning.prefill_rows, window)) if self._mixes() else tuning.chunk_rows
 
     def _start_prefills(self) -> list[Task]:
         """The most urgent, and short ones with it. A prefill that starts late finds more in the prefix cache."""
@@ -204,6 +231,7 @@ class Scheduler:
         with self._ending_on_failure(entry), self.backend.memory.active():
             entry.request.stopwatch.start()
             forward = entry.request.next_pass(sequence, room)
+            forward.chunk_rows = partial(self._chunk_rows, sequence)
             if self._reserve(entry, sequence.slots_after(forward)):
                 entry.task = Task(entry.request.step(sequence, forward), self.backend)
 
@@ -230,7 +258,11 @@ class Scheduler:
         for output in task.result[: -1 if request.finished else None]:
             request.deliver(output, False)
         if request.finished:
-            self._end(entry, task.result[-1])
+            with self._ending_on_failure(entry), self.backend.memory.active():
+                assert entry.sequence
+                entry.sequence.keep_reply(request.generated)
+            if entry.sequence:
+                self._end(entry, task.result[-1])
         elif request.reader_is_behind():
             request.stopwatch.stop()
 

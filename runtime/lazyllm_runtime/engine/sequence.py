@@ -14,6 +14,7 @@ from lazyllm_runtime.engine.forward import ForwardPass, in_chunks
 from lazyllm_runtime.engine.images import embed_images
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.prompt import PlannedPrompt
+from lazyllm_runtime.engine.reply_prefix import ReplyPrefix
 from lazyllm_runtime.engine.work import Computation, ScoreWork, WaitWork
 from lazyllm_runtime.pruning.attention_view import AttentionView
 from lazyllm_runtime.pruning.plan import Stage
@@ -42,6 +43,7 @@ class Sequence:
         """How many layers each token has passed."""
         self.length = self.reused_tokens = 0
         self._prefilling, self._drafted = True, 0
+        self._reply = ReplyPrefix(prompt, prefix_cache, backend, caches) if prefix_cache else None
         self._first_logits: NDArray[np.float32] | None = None
 
     def step(self, forward: ForwardPass) -> Computation[NDArray[np.float32]]:
@@ -103,6 +105,10 @@ class Sequence:
         for row in logits:
             self.observer.stepped(self, row)
 
+    def keep_reply(self, generated: list[int]) -> None:
+        if self._reply:
+            self._reply.keep(generated, self.length)
+
     def states(self, tokens: Indices) -> States:
         return States(self.caches.aux_cache.states, self.caches.aux_cache.rows(tokens))
 
@@ -126,13 +132,15 @@ class Sequence:
             yield from embed_images(self.prompt.visual, self.caches.aux_cache, self.reused_tokens, self.backend)
 
     def _compute(self, forward: ForwardPass, stage: Stage, tokens: Indices, selected: Mask) -> Computation[None]:
-        """A prefill leaves the layers before its first cut in the prefix cache."""
-        if not (self._prefilling and self._prefix_cache and stage.layers.stop == self.plan.unpruned_layers.stop):
+        """The layers before the first cut are left in the prefix cache: a prompt's now, and a reply's at its end."""
+        if not (self._prefix_cache and self._reply and stage.layers.stop == self.plan.unpruned_layers.stop):
             return (yield from self._run(forward, stage, tokens, selected))
-        stops = self.prompt.stops_for(self._prefix_cache)
+        stops = self.prompt.stops_for(self._prefix_cache) if self._prefilling else []
         for part in filter(len, np.split(tokens, np.searchsorted(tokens, stops))):
             yield from self._run(forward, stage, part, selected)
-            self._prefix_cache.add(stage.layers.stop, self.prompt.shareable_ids()[: part[-1] + 1], self.caches)
+            self._reply.passed(part)
+            if self._prefilling:
+                self._prefix_cache.add(stage.layers.stop, self.prompt.shareable_ids()[: part[-1] + 1], self.caches)
 
     def _run(self, forward: ForwardPass, stage: Stage, tokens: Indices, selected: Mask) -> Computation[None]:
         slots = self._slots[stage]

@@ -2,13 +2,15 @@
 
 import os
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lazyllm_runtime.errors import LazyLLMError, require_integer, require_number
 
 DEFAULT_MAX_SEQUENCES = 16
 MOST_SEQUENCES = 1024
 DEFAULT_PREFIX_CACHE_DIR_MB = 10_240
+AUTO = "auto"
+_KV_CACHE_DTYPES = AUTO, "float32", "float16", "int8"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class EngineSettings:
     documents_cache: str | os.PathLike[str] | None = None
     prefix_cache_dir: str | os.PathLike[str] | None = None
     prefix_cache_dir_mb: float = DEFAULT_PREFIX_CACHE_DIR_MB
+    kv_cache_dtype: str = field(default=AUTO, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in "prefix_cache_mb", "documents_cache_mb":
@@ -38,3 +41,6 @@ class EngineSettings:
         require_integer("max_sequences", self.max_sequences, 1, MOST_SEQUENCES)
         if not isinstance(self.special_tokens_in_messages, bool):
             raise LazyLLMError("special_tokens_in_messages must be True or False")
+        if not isinstance(self.kv_cache_dtype, str) or self.kv_cache_dtype not in _KV_CACHE_DTYPES:
+            choices = ", ".join(_KV_CACHE_DTYPES)
+            raise LazyLLMError(f"kv_cache_dtype must be one of {choices}, not {self.kv_cache_dtype!r}")

@@ -58,9 +58,8 @@ class Planner:
         verdicts, removals, given = _within_protection(source, verdicts, policy)
         if removals and routing:
             cuts = () if routing.min_keep is None else policy.cuts
-            least = routing.min_keep or 0
-            # In a shorter text most tokens bear on the answer, and a cut would save little.
-            policy = replace(policy, cuts=cuts, min_keep=max(policy.min_keep, least), min_prompt_tokens=2 * least)
+            least = max(policy.min_keep, routing.min_keep or 0)
+            policy = replace(policy, cuts=cuts, min_keep=least, min_prompt_tokens=routing.shortest_to_cut)
         policy = source.protecting(policy, given, removals) if policy.cuts else policy
         plan = make_plan(policy, self._shape.layers, len(given), decode_steps)
         return PlannedPrompt(

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from lazyllm_runtime.planning import cues
 from lazyllm_runtime.planning.protection import protections
@@ -101,10 +102,13 @@ class _Questions:
         for index, message in enumerate(messages):
             if message.role == USER:
                 self._previous_user[index], previous = previous, index
-        systems = [index for index, each in enumerate(messages) if each.role == SYSTEM][:_REPEATS]
-        self.in_system = next(filter(None, map(self._own, systems)), None)
-        orders = (each.text for index in systems for part in self.frame(index) for each in part.sentences())
-        self.system_wants_the_whole = any(map(cues.orders_work_on_the_whole, orders))
+        self._systems = [index for index, each in enumerate(messages) if each.role == SYSTEM][:_REPEATS]
+        self.in_system = next(filter(None, map(self._own, self._systems)), None)
+
+    @cached_property
+    def system_wants_the_whole(self) -> bool:
+        orders = (each.text for index in self._systems for part in self.frame(index) for each in part.sentences())
+        return any(map(cues.orders_work_on_the_whole, orders))
 
     def by(self, user: int) -> Question | None:
         """The user may have asked before sending the passages."""

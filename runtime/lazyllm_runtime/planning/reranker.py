@@ -16,6 +16,7 @@ from onnx.external_data_helper import set_external_data
 
 from lazyllm_plugins.cpu_operators import DOMAIN, operator_library
 from lazyllm_runtime.backends.onnxruntime.integer_matmuls import use_integer_matmuls
+from lazyllm_runtime.backends.onnxruntime.native_matmuls import NativeMatmuls
 from lazyllm_runtime.backends.onnxruntime.nodes import needed_for
 from lazyllm_runtime.backends.onnxruntime.sessions import CPU_PROVIDER, release_free_heap, session_options
 from lazyllm_runtime.bundle import Bundle
@@ -60,7 +61,7 @@ class Reranker:
         """`device` is where the model runs. None if the bundle has no reranker."""
         if not (files := read_reranker(bundle)):
             return None
-        # The library that the layers use. The one operator that we take from it suits any head size.
+        # The library that the layers use. The operators that we take from it suit any head size.
         reranker = cls(files, device or "cpu", threads, operator_library(bundle.manifest.shape.head_size))
         del files
         release_free_heap()
@@ -118,12 +119,15 @@ class _CpuGraph:
         if operators:
             model.opset_import.append(onnx.helper.make_opsetid(DOMAIN, 1))
             options.register_custom_ops_library(str(operators))
+        self._inputs, self._packed = [each.name for each in model.graph.input], {}
+        if operators:
+            self._packed = NativeMatmuls(model.graph, operators).packed(onnx.numpy_helper.to_array, threads)
         self._session = _open(model, options)
-        self._inputs = [each.name for each in self._session.get_inputs()]
         _sessions.add(self._session)
 
     def scores(self, pairs: Sequence[Pair]) -> list[float]:
-        return [self._session.run([SCORE], {name: pair[name] for name in self._inputs})[0].item() for pair in pairs]
+        feeds = ({name: pair[name] for name in self._inputs} | self._packed for pair in pairs)
+        return [self._session.run([SCORE], each)[0].item() for each in feeds]
 
 
 def _open(model: onnx.ModelProto, options: ort.SessionOptions) -> ort.InferenceSession:

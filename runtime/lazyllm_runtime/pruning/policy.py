@@ -102,6 +102,11 @@ class Routing:
     min_keep: int | None = 192
     """Once passages have gone, cuts keep at least this many tokens, if twice as many are left. None: no cut follows."""
 
+    @property
+    def shortest_to_cut(self) -> int:
+        """In tokens left. In a shorter text most bear on the answer, and a cut would save little."""
+        return 2 * (self.min_keep or 0)
+
     def threshold_for(self, fitted: float) -> float:
         return fitted * (self.least_chance or 0) / _USUAL_CHANCE if self.threshold is None else self.threshold
 

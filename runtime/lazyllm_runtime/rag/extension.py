@@ -24,6 +24,7 @@ class Extender:
     def __init__(self, engine: Engine, cancel: threading.Event | None) -> None:
         check_cancelled(cancel)
         self.shape, self._engine, self._cancel = engine.scheduler.backend.manifest.shape, engine, cancel
+        self._rows = engine.scheduler.backend.cache_rows
 
     def prompt(
         self, prefixes: list[CachedPrefix], token_ids: list[int], positions: NDArray[Any], decode_steps: int = 0
@@ -31,7 +32,8 @@ class Extender:
         """`positions` covers the prefixes too."""
         every_id = np.array([0] * sum(map(len, prefixes)) + token_ids)  # A dense plan never reads a cached token's id.
         plan = make_plan(Policy(), self.shape.layers, len(every_id), decode_steps)
-        return PlannedPrompt(every_id, plan, None, positions, prefixes)
+        held = [CachedPrefix(self._rows.as_held(each.keys_and_values)) for each in prefixes]
+        return PlannedPrompt(every_id, plan, None, positions, held)
 
     def extend(
         self, prefixes: list[CachedPrefix], token_ids: list[int], positions: NDArray[Any], scored: bool
@@ -48,8 +50,8 @@ class _Extension(Request[Extended]):
         require_finite((yield from sequence.step(forward)))
         backend, new = sequence.backend, range(sequence.reused_tokens, sequence.length)
         found = (yield from prompt_logprobs(sequence, 0)) if self._scored else []
-        shape, dtype = backend.manifest.shape, backend.manifest.dtype
-        saved = backend.memory.zeros((shape.layers, 2, shape.kv_heads, len(new), shape.head_size), dtype)
+        shape, dtype, rows = backend.manifest.shape, backend.manifest.dtype, backend.cache_rows
+        saved = backend.memory.zeros((shape.layers, 2, shape.kv_heads, len(new), rows.widest), dtype)
         sequence.caches.kv_cache.read(range(shape.layers), new, saved)
         self.finished = True
-        return [(CachedPrefix(backend.memory.download(saved)), [each.logprob for each in found])]
+        return [(CachedPrefix(rows.as_computed(backend.memory.download(saved))), [each.logprob for each in found])]

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from lazyllm_runtime import LazyLLMError, Policy
 from lazyllm_runtime.bundle import Bundle
-from lazyllm_runtime.engine.settings import DEFAULT_MAX_SEQUENCES, EngineSettings
+from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
 
 Generate = Callable[[list[int], int, Policy | None], Iterator[int]]
@@ -60,16 +60,12 @@ class Ours(Engine):
     modules = "onnxruntime", "onnx"
     batches = True
     folder: Path
-    backend: str | None
-    device: str | None
-    max_sequences: int = DEFAULT_MAX_SEQUENCES
+    settings: EngineSettings
     lookup: bool = False
     """And streams, if the bundle uses them by default."""
 
     def load(self, threads: int, capacity: int) -> Generate:
-        model = Model.load(
-            self.folder, EngineSettings(self.backend, self.device, threads, max_sequences=self.max_sequences)
-        )
+        model = Model.load(self.folder, replace(self.settings, threads=threads))
 
         def generate(prompt: list[int], count: int, policy: Policy | None) -> Generator[int, None, float | None]:
             """Returns the share of drafted tokens that were right."""
@@ -88,7 +84,7 @@ class Ours(Engine):
         return Bundle(self.folder).manifest.precision
 
     def logits_along(self, threads: int, prompt: list[int], reply: list[int]) -> Iterable[ArrayLike]:
-        model = Model.load(self.folder, EngineSettings(self.backend, self.device, threads))
+        model = Model.load(self.folder, replace(self.settings, threads=threads))
         return model.logits_along(prompt, reply, Policy())
 
 

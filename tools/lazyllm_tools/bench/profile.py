@@ -24,6 +24,7 @@ from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.engine.observer import Observer
 from lazyllm_runtime.engine.settings import EngineSettings
 from lazyllm_runtime.model import Model
+from lazyllm_tools.bench.bandwidth import cache_bytes, machine_bytes_per_s, weight_bytes
 from lazyllm_tools.bench.worker import in_worker
 
 _MATMULS = "MatMul", "FusedMatMul", "Gemm", "MatMulNBits", "MatMulIntegerToFloat", *MATMUL_NODES.values()
@@ -46,12 +47,15 @@ class Profile:
     """The part of the overhead that is outside ONNX Runtime."""
     product_gflops: float
     machine_gflops: float
+    decode_bytes: int
+    """That the next step must read."""
+    machine_bytes_per_s: float
 
 
 def profile_requests(
-    folder: Path, threads: int, scratch: Path, requests: Sequence[tuple[list[int], Policy]]
+    folder: Path, settings: EngineSettings, scratch: Path, requests: Sequence[tuple[list[int], Policy]]
 ) -> list[Profile]:
-    with in_worker({"OPENBLAS_NUM_THREADS": str(threads)}, _Profiler, folder, threads, scratch) as call:
+    with in_worker({"OPENBLAS_NUM_THREADS": str(settings.threads)}, _Profiler, folder, settings, scratch) as call:
         return list(call(_Profiler.profile, requests))
 
 
@@ -64,10 +68,13 @@ class _SelectionTimer(Observer):
 
 
 class _Profiler:
-    def __init__(self, folder: Path, threads: int, scratch: Path) -> None:
-        bundle = Bundle(folder)
-        self._backend, self._threads = JoinedBackend(bundle, threads, scratch / "trace"), threads
-        self._model = Model(bundle, self._backend, EngineSettings())
+    def __init__(self, folder: Path, settings: EngineSettings, scratch: Path) -> None:
+        bundle, self._threads = Bundle(folder), settings.threads or 1
+        self._backend, self._weight_bytes = (
+            JoinedBackend(bundle, self._threads, scratch / "trace"),
+            weight_bytes(bundle),
+        )
+        self._model = Model(bundle, self._backend, settings)
 
     def profile(self, requests: Sequence[tuple[list[int], Policy]]) -> list[Profile]:
         """Once only: reading the trace ends it."""
@@ -76,13 +83,19 @@ class _Profiler:
         for prompt, policy in [warm_up, *requests]:
             measured.append(self._measure(prompt, policy))
             machine_gflops = max(machine_gflops, _matrix_gflops(self._threads))
-        traces = _by_request(json.loads(Path(self._backend.session.end_profiling()).read_bytes()))
-        return [_profile(*times, trace, machine_gflops) for times, trace in zip(measured, traces, strict=True)][1:]
+        traces = [*_by_request(json.loads(Path(self._backend.session.end_profiling()).read_bytes()))]
+        machine = machine_gflops, machine_bytes_per_s(self._threads)
+        # The load may have run the model too.
+        return [
+            _profile(*each, trace, *machine) for each, trace in zip(measured[1:], traces[-len(requests) :], strict=True)
+        ]
 
-    def _measure(self, prompt: list[int], policy: Policy) -> tuple[float, float]:
-        """The seconds in all, and in selection."""
+    def _measure(self, prompt: list[int], policy: Policy) -> tuple[float, float, int]:
+        """The seconds in all and in selection, and the bytes of a decode step."""
         with self._model.engine.observed_by(timer := _SelectionTimer()):
-            return self._model.complete(self._model.generation(prompt, 1, policy)).stats.ttft_s, sum(timer.times)
+            stats = self._model.complete(self._model.generation(prompt, 1, policy)).stats
+        in_caches = cache_bytes(self._backend.cache_rows, stats.prefill_tokens_per_layer)
+        return stats.ttft_s, sum(timer.times), self._weight_bytes + in_caches
 
 
 def _matrix_gflops(threads: int) -> float:
@@ -121,7 +134,14 @@ def _by_request(events: Sequence[dict[str, Any]]) -> Iterator[list[dict[str, Any
             trace, ran_head = [], False
 
 
-def _profile(total_s: float, selection_s: float, trace: Sequence[dict[str, Any]], machine_gflops: float) -> Profile:
+def _profile(
+    total_s: float,
+    selection_s: float,
+    decode_bytes: int,
+    trace: Sequence[dict[str, Any]],
+    machine_gflops: float,
+    bandwidth: float,
+) -> Profile:
     calls_s = sum(event["dur"] for event in trace if event["name"] == "model_run") / 1e6
     # An If's time includes that of the kernels in its branch.
     kernels = [event for event in trace if event["cat"] == "Node" and event["args"]["op_name"] != "If"]
@@ -147,4 +167,6 @@ def _profile(total_s: float, selection_s: float, trace: Sequence[dict[str, Any]]
         total_s - selection_s - calls_s,
         operations / products_s / 1e9,
         machine_gflops,
+        decode_bytes,
+        bandwidth,
     )

@@ -151,6 +151,18 @@ def profile_table(profiled: Sequence[tuple[Row, "Profile"]]) -> list[list[str]]:
     return cells
 
 
+def bandwidth_table(profiled: Sequence[tuple[Row, "Profile"]]) -> list[list[str]]:
+    cells = [["prompt", "policy", "a decode step, ms", "reads, MB", "GB/s"]]
+    for row, each in profiled:
+        steps_per_s, limit = row.decode_tokens_per_s.median, each.machine_bytes_per_s
+        rate = each.decode_bytes * steps_per_s
+        figures = f"{1e3 / steps_per_s:.3g}", f"{each.decode_bytes / 1e6:,.1f}"
+        cells.append(
+            [row.prompt, shortened(row.engine), *figures, f"{rate / 1e9:.1f}, {rate / limit:.0%} of {limit / 1e9:.1f}"]
+        )
+    return cells
+
+
 def to_json(setup: Mapping[str, Any], rows: Sequence[Row], profiled: Sequence[tuple[Row, "Profile"]]) -> str:
     profiles = [
         {"data": row.data, "prompt_tokens": row.prompt_tokens, "engine": row.engine, **asdict(each)}

@@ -69,5 +69,6 @@ def _described(policy: Policy) -> str:
         signs = f"at a threshold of {policy.routing.threshold:.3g} (the best always stays)"
     then = ""
     if cuts and (least := policy.routing.min_keep) is not None:
-        then = f", and cuts what is left to {max(policy.min_keep, least)} tokens or more if it has {2 * least}"
+        least, shortest = max(policy.min_keep, least), policy.routing.shortest_to_cut
+        then = f", and cuts what is left to {least} tokens or more if it has {shortest}"
     return f"keeps the passages that match the question, {signs}{then}; of other prompts, {cuts or 'everything'}"

@@ -6,15 +6,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyllm_plugins.cache_rows import NARROW_DTYPES
 from lazyllm_plugins.cpu_operators import operator_library
 from lazyllm_runtime.backends.base import Backend, Graph, Tuning
-from lazyllm_runtime.backends.batch import ForwardBatch, Segment, States
+from lazyllm_runtime.backends.batch import ForwardBatch, QueryWindow, Segment, States
+from lazyllm_runtime.backends.cache_rows import CacheRows
 from lazyllm_runtime.backends.kv_cache import KVCache
 from lazyllm_runtime.backends.memory import Array, Memory
 from lazyllm_runtime.backends.onnxruntime.encoder import open_encoder
 from lazyllm_runtime.backends.onnxruntime.gates import CACHES, gate_name, input_name, output_name, queries_key
 from lazyllm_runtime.backends.onnxruntime.joined_graph import join
 from lazyllm_runtime.backends.onnxruntime.lanes import LaneCache, Lanes
+from lazyllm_runtime.backends.onnxruntime.narrow_rows import NarrowRows
 from lazyllm_runtime.backends.onnxruntime.native_attention import NativeAttention, domains
 from lazyllm_runtime.backends.onnxruntime.padded_attention import PaddedAttention
 from lazyllm_runtime.backends.onnxruntime.recurrences import NativeRecurrences, Recurrences, StoredRecurrences
@@ -51,6 +54,7 @@ class JoinedBackend(Backend):
         operators = [operator_library(*each) for each in domains(manifest).items()]
         native = all(operators) and NativeAttention.supports(manifest)
         self._attention = NativeAttention(manifest) if native else PaddedAttention(manifest, tuning.mask_size)
+        self.mixes_steps = native
         native = all(operators) and NativeRecurrences.supports(manifest)
         self._recurrences: Recurrences = NativeRecurrences(manifest) if native else StoredRecurrences(manifest)
         try:
@@ -63,7 +67,7 @@ class JoinedBackend(Backend):
         del graphs, head, model
         super().__init__(manifest, Memory(), tuning)
         release_free_heap()
-        self._bound, self._lanes = BoundSession(self.session, "the layers"), Lanes(manifest)
+        self._bound, self._lanes = BoundSession(self.session, "the layers"), Lanes(self.cache_rows)
         self._head_gate = 2 * len(layers)
         self._runs = np.zeros(self._head_gate + 1, np.bool_)
         for gate in range(len(self._runs)):
@@ -82,13 +86,28 @@ class JoinedBackend(Backend):
         self._bound_caches: dict[int, tuple[Array, Array] | None] = {}
         # The gates that a call skips need their inputs and outputs too.
         self._bound.bind(self._logit_names, np.zeros(manifest.shape.vocab_size, np.float32))
-        for layer in manifest.attending(layers):
-            self._bind_caches(layer, self._lanes.pair(layer, range(1)))
+        self._bind_idle_caches()
         self._recurrences.bind_idle(self._bound)
         self._bound_rows = 0
 
     def new_kv_cache(self) -> KVCache:
         return LaneCache(self.memory, self._lanes)
+
+    @property
+    def cache_dtypes(self) -> tuple[str, ...]:
+        return (*super().cache_dtypes, *(NARROW_DTYPES if isinstance(self._attention, NativeAttention) else ()))
+
+    def hold_caches_as(self, dtype: str) -> None:
+        if dtype != self.cache_rows.dtype:
+            manifest = self.manifest
+            self.cache_rows = CacheRows(manifest) if dtype == manifest.dtype else NarrowRows(manifest, dtype)
+            self._lanes = Lanes(self.cache_rows)
+            self._bind_idle_caches()
+
+    def importance(self, layer: int, windows: Sequence[QueryWindow]) -> list[Array]:
+        if not isinstance(self.cache_rows, NarrowRows):
+            return super().importance(layer, windows)
+        return self._for_every_head([self.cache_rows.importance(layer, each) for each in windows])
 
     def can_batch(self, segments: Sequence[Segment]) -> bool:
         return super().can_batch(segments) and self._attention.takes(segments, _lanes_of(segments))
@@ -141,6 +160,10 @@ class JoinedBackend(Backend):
         with self._recurrences.bound(self._bound, self.state_pool, layers, batch):
             self._run(first_gate, last_gate, batch.positions, **self._attention.feeds(batch, lanes))
         return self._states[: len(batch)]
+
+    def _bind_idle_caches(self) -> None:
+        for layer in self.manifest.attending(range(self.manifest.shape.layers)):
+            self._bind_caches(layer, self._lanes.pair(layer, range(1)))
 
     def _bind_caches(self, layer: int, pair: tuple[Array, Array]) -> None:
         if self._bound_caches.get(layer) is not pair:

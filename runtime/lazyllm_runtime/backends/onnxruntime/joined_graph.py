@@ -72,6 +72,8 @@ def join(
         for name in carried:
             types[name] = _types(layer.graph)[name]
             types[name].tensor_type.shape.dim[0].dim_param = "lanes" if attends else prefix + "sequences"
+            if attends and isinstance(attention, NativeAttention):
+                types[name].tensor_type.shape.dim[3].dim_param = prefix + "row_width"
         if not (native and manifest.runs_as == "int4" and manifest.dtype == "float32") or has_faster_stock_matmuls():
             pack_matmuls(layer.graph)  # Otherwise native_matmuls.py does more.
         use_integer_matmuls(layer.graph, native)

@@ -14,9 +14,10 @@ from itertools import count
 
 import numpy as np
 
+from lazyllm_runtime.backends.cache_rows import CacheRows
 from lazyllm_runtime.backends.kv_cache import KVCache
 from lazyllm_runtime.backends.memory import Array, Memory, round_up
-from lazyllm_runtime.bundle.manifest import DTYPES, Manifest
+from lazyllm_runtime.bundle.manifest import DTYPES
 
 MOST_PADDED_ROWS = 256
 """The kernel wants room in every lane for as many rows as the longest segment of a batch has."""
@@ -26,9 +27,9 @@ _MAP_NORESERVE = 0x4000  # Python has a name for it from 3.13.
 
 
 class _LayerLanes:
-    def __init__(self, manifest: Manifest, layer: int, lanes: int, capacity: int) -> None:
-        _, kv_heads, head_size = manifest.heads_of(layer)
-        shape = lanes, kv_heads, capacity, head_size
+    def __init__(self, rows: CacheRows, layer: int, lanes: int, capacity: int) -> None:
+        manifest = rows.manifest
+        shape = lanes, manifest.heads_of(layer).kv_heads, capacity, rows.width(layer)
         size = 2 * math.prod(shape) * DTYPES[manifest.dtype].itemsize
         self.lanes, self.capacity, self._pages = lanes, capacity, _map_pages(size)
         self.arrays = np.frombuffer(self._pages, DTYPES[manifest.dtype]).reshape(2, *shape)
@@ -49,11 +50,10 @@ class _LayerLanes:
 
 
 class Lanes:
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._layers = [
-            _LayerLanes(manifest, layer, 1, self._capacity(layer, 0)) for layer in range(manifest.shape.layers)
-        ]
+    def __init__(self, rows: CacheRows) -> None:
+        self._rows, self._manifest = rows, rows.manifest
+        layers = range(self._manifest.shape.layers)
+        self._layers = [_LayerLanes(rows, layer, 1, self._capacity(layer, 0)) for layer in layers]
         self._slots: dict[int, list[int]] = {}
         """For each lane in use, how many each layer has reserved."""
 
@@ -70,7 +70,7 @@ class Lanes:
         old = self._layers[layer]
         if lane >= old.lanes or slots + MOST_PADDED_ROWS > old.capacity:
             lanes, fits = max(old.lanes, 1 << lane.bit_length()), slots + MOST_PADDED_ROWS <= old.capacity
-            new = _LayerLanes(self._manifest, layer, lanes, old.capacity if fits else self._capacity(layer, slots))
+            new = _LayerLanes(self._rows, layer, lanes, old.capacity if fits else self._capacity(layer, slots))
             for each, reserved in self._slots.items():
                 if kept := reserved[layer]:
                     new.arrays[:, each, :, :kept] = old.arrays[:, each, :, :kept]
@@ -85,7 +85,7 @@ class Lanes:
 
     def _capacity(self, layer: int, slots: int) -> int:
         """With room to grow, and in whole pages for each head."""
-        slot_bytes = self._manifest.heads_of(layer).head_size * DTYPES[self._manifest.dtype].itemsize
+        slot_bytes = self._rows.width(layer) * DTYPES[self._manifest.dtype].itemsize
         wanted = min(slots * 3 // 2 + _SPARE_SLOTS, self._manifest.shape.max_context) + MOST_PADDED_ROWS
         return round_up(wanted, mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, slot_bytes))
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -14,12 +14,23 @@ from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from lazyllm_plugins.cpu_operators import DOMAIN
-from lazyllm_plugins.panels import INT4_BLOCK, MATMUL_NODES, MOST_INPUTS, MOST_PRODUCTS, Packer
+from lazyllm_plugins.panels import (
+    INT4_BLOCK,
+    MATMUL_NODES,
+    MOST_INPUTS,
+    MOST_PRODUCTS,
+    Packer,
+    has_faster_stock_matmuls,
+)
+from lazyllm_runtime.backends.memory import Array
+from lazyllm_runtime.backends.onnxruntime.native_experts import IN_W8A8
 from lazyllm_runtime.backends.onnxruntime.nodes import branches, names_read
-from lazyllm_runtime.backends.onnxruntime.private_weights import aligned_bytes, read_tensor
+from lazyllm_runtime.backends.onnxruntime.private_weights import aligned_bytes
 
 GATED = "/gated"
 """In the name of a node whose one result takes two products, so that a trace can count them."""
+_MOST_THREADS = 4
+"""Each holds a stored matrix while it packs."""
 _Readers = Mapping[str, list[NodeProto]]
 
 
@@ -41,34 +52,56 @@ class _Product:
 
 class NativeMatmuls:
     def __init__(self, graph: GraphProto, library: Path) -> None:
-        """It rewrites the graph and its branches, after `use_integer_matmuls`. The session then needs `packed`."""
+        """It rewrites the graph and its branches, after `use_integer_matmuls`. `packed` gives its new inputs."""
         self._graph, self._packer = graph, Packer(library)
-        self._stored = {tensor.name: deepcopy(tensor) for tensor in graph.initializer if tensor.external_data}
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._groups: dict[str, list[_Product]] = {}
+        self._stacks: dict[str, list[TensorProto]] = {}
+        self._sizes: dict[str, int] = {}
         for each in [graph, *(branch for node in graph.node for branch in branches(node))]:
-            self._rewrite(each)
-        read = {name for node in graph.node for name in names_read(node)}
-        for index in reversed(range(len(graph.initializer))):
-            if graph.initializer[index].name not in read:
-                del graph.initializer[index]
+            self._rewrite_experts(each)
+            if not has_faster_stock_matmuls():
+                self._rewrite(each)
 
-    def packed(self, folder: Path, threads: int | None) -> dict[str, NDArray[np.uint8]]:
-        """In one allocation, which is large enough for numpy to ask for huge pages."""
-        groups = self._groups.values()
-        room = aligned_bytes(sum(map(self._size, groups)))
-        arrays = dict(zip(self._groups, _split(room, [self._size(group) for group in groups]), strict=True))
+    def packed(self, read: Callable[[TensorProto], Array], threads: int | None) -> dict[str, NDArray[np.uint8]]:
+        """In one allocation, which is large enough for numpy to ask for huge pages. The graph loses the originals."""
+        sizes = [*self._sizes.values()]
+        arrays = dict(zip(self._sizes, _split(aligned_bytes(sum(sizes)), sizes), strict=True))
 
-        def pack(group: list[_Product], array: NDArray[np.uint8]) -> None:
+        def pack(name: str, array: NDArray[np.uint8]) -> None:
+            if name in self._stacks:
+                codes, scales = map(read, self._stacks[name])
+                self._packer.pack_experts(codes, scales, array)
+            group = self._groups.get(name, [])
             for product, into in zip(group, _split(array, [self._size([each]) for each in group]), strict=True):
-                matrices = [[read_tensor(folder, part) for part in parts] for parts in product.matrices]
+                matrices = [[read(part) for part in parts] for parts in product.matrices]
                 self._packer.pack(product.bits, product.inputs, product.width, matrices, into)
 
-        with ThreadPoolExecutor(threads or os.cpu_count()) as pool:
-            list(pool.map(pack, groups, arrays.values()))
+        with ThreadPoolExecutor(min(threads or os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            list(pool.map(pack, arrays, arrays.values()))
+        used, tensors = {name for node in self._graph.node for name in names_read(node)}, self._graph.initializer
+        for index in reversed(range(len(tensors))):
+            if tensors[index].name not in used:
+                del tensors[index]
         return arrays
 
     def _size(self, products: Sequence[_Product]) -> int:
         return sum(self._packer.size(each.bits, each.inputs, each.width) for each in products)
+
+    def _add_input(self, name: str, size: int) -> None:
+        if name not in self._sizes:  # A layer's two halves may share nodes.
+            self._sizes[name] = size
+            self._graph.input.append(helper.make_tensor_value_info(name, TensorProto.UINT8, [size]))
+
+    def _rewrite_experts(self, graph: GraphProto) -> None:
+        """After `use_native_experts`. ONNX Runtime has no kernel to rival this one on any processor."""
+        for node in [each for each in graph.node if (each.domain, each.op_type) == (DOMAIN, IN_W8A8)]:
+            packed, shape = f"{node.input[3]}/packed", f"{node.output[0]}/stack_shape"
+            self._stacks[packed] = [self._stored[name] for name in node.input[3:5]]
+            count, outputs, inputs = self._stacks[packed][0].dims
+            self._add_input(packed, count * self._packer.size(8, inputs, outputs))
+            node.input[3:5] = packed, shape
+            graph.node.insert(0, helper.make_node("Constant", [], [shape], value_ints=[count, outputs, inputs]))
 
     def _rewrite(self, graph: GraphProto) -> None:
         nodes, readers = list(graph.node), defaultdict[str, list[NodeProto]](list)
@@ -117,12 +150,8 @@ class NativeMatmuls:
     def _new_nodes(self, first: NodeProto, products: list[_Product]) -> Iterator[NodeProto]:
         stored = [parts[0] for product in products for parts in product.matrices]
         packed, widths = "+".join(codes.name for codes in stored) + "/packed", f"{products[0].result}/widths"
-        if packed not in self._groups:  # A layer's two halves may share nodes.
-            self._groups[packed] = products
-            tensor = self._graph.initializer.add(name=packed, data_type=TensorProto.UINT8, dims=[self._size(products)])
-            # ONNX Runtime never reads a tensor that it is lent, but wants it to name a file.
-            tensor.data_location = TensorProto.EXTERNAL
-            tensor.external_data.extend(each for each in stored[0].external_data if each.key == "location")
+        self._groups[packed] = products
+        self._add_input(packed, self._size(products))
         yield helper.make_node("Constant", [], [widths], value_ints=[product.width for product in products])
         smoothing = first.input[1:] if first.op_type == "QuantiseRows" else []
         inputs, outputs = [first.input[0], packed, widths, *smoothing], [product.result for product in products]

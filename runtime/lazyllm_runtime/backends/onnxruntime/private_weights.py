@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ _REPACKED_TYPES = TensorProto.FLOAT, TensorProto.UINT8, TensorProto.INT8
 _CACHE_LINE = 64
 
 
-def unpacked_weights(folder: Path, graph: GraphProto, left_out: Collection[str]) -> dict[str, OrtValue]:
+def unpacked_weights(folder: Path, graph: GraphProto) -> dict[str, OrtValue]:
     """Read into memory. The others are matrices, which ONNX Runtime repacks into memory of its own."""
     other_uses = Counter(
         name
@@ -33,8 +33,7 @@ def unpacked_weights(folder: Path, graph: GraphProto, left_out: Collection[str])
     )
     found = {}
     for tensor in graph.initializer:
-        is_unpacked = other_uses[tensor.name] or tensor.data_type not in _REPACKED_TYPES
-        if tensor.external_data and is_unpacked and tensor.name not in left_out:
+        if tensor.external_data and (other_uses[tensor.name] or tensor.data_type not in _REPACKED_TYPES):
             if tensor.data_type == TensorProto.INT4:  # No array has that layout.
                 content = _read(folder, tensor).tobytes()
                 tensor.CopyFrom(helper.make_tensor(tensor.name, tensor.data_type, tensor.dims, content, raw=True))

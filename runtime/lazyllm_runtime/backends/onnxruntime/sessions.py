@@ -4,7 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,17 @@ import onnx
 import onnxruntime as ort
 from google.protobuf.message import DecodeError
 
-from lazyllm_plugins.panels import has_faster_stock_matmuls
 from lazyllm_runtime.backends.base import Graph
 from lazyllm_runtime.backends.memory import Array
 from lazyllm_runtime.backends.onnxruntime.halves import part_of
 from lazyllm_runtime.backends.onnxruntime.native_matmuls import NativeMatmuls
 from lazyllm_runtime.backends.onnxruntime.nodes import allow_any_capacity
-from lazyllm_runtime.backends.onnxruntime.private_weights import EmbeddingTable, experts_weights, unpacked_weights
+from lazyllm_runtime.backends.onnxruntime.private_weights import (
+    EmbeddingTable,
+    experts_weights,
+    read_tensor,
+    unpacked_weights,
+)
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.manifest import stored_name, weights_role
 from lazyllm_runtime.errors import LazyLLMError
@@ -38,7 +42,7 @@ def prepare_cpu(bundle: Bundle) -> None:
 
 
 class BoundSession:
-    """On host arrays. Nothing is bound twice."""
+    """Of `open_model`, on host arrays. Nothing is bound twice."""
 
     def __init__(self, session: ort.InferenceSession, name: str) -> None:
         self._session = session
@@ -47,6 +51,8 @@ class BoundSession:
         self._binders = {value.name: self._binding.bind_ortvalue_input for value in session.get_inputs()}
         self._binders |= {value.name: self._binding.bind_ortvalue_output for value in session.get_outputs()}
         self._bound: dict[str, Array] = {}
+        for weights_name, array in session.packed_weights.items():
+            self.bind([weights_name], array)
 
     def __call__(self, **arrays: Array) -> None:
         with explaining_run_errors(self._name):
@@ -123,21 +129,22 @@ def open_model(
     options = session_options(threads)
     for each in filter(None, operators):
         options.register_custom_ops_library(str(each))
-    library = operators[0] if operators and all(operators) and not has_faster_stock_matmuls() else None
+    library = operators[0] if operators and all(operators) else None
     if trace_prefix:
         options.enable_profiling, options.profile_file_prefix = True, str(trace_prefix)
     with bundle.readable_weights({entry.value for entry in _locations(model)}) as folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         try:
-            packed = NativeMatmuls(model.graph, library).packed(folder, threads) if library else {}
-            copied = unpacked_weights(folder, model.graph, packed) if provider == CPU_PROVIDER else {}
+            packed = (
+                NativeMatmuls(model.graph, library).packed(partial(read_tensor, folder), threads) if library else {}
+            )
+            copied = unpacked_weights(folder, model.graph) if provider == CPU_PROVIDER else {}
             lent = {name: copied.pop(name) for name in experts_weights(model.graph) & copied.keys()}
-            lent |= {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in packed.items()}
             options.add_external_initializers(list(copied), list(copied.values()))
             for name, value in lent.items():  # They are most of a model, so they must not be held twice.
                 options.add_initializer(name, value)
             session = ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=False)
-            session.lent_weights = lent
+            session.lent_weights, session.packed_weights = lent, packed
             return session
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             _raise_if_out_of_memory(error)
