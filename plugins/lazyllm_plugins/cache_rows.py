@@ -49,7 +49,7 @@ class RowCodec:
         (rows, heads, _), (kv_heads, capacity, _), filled = queries.shape, keys.shape, len(key_positions)
         if heads % kv_heads or not 0 < rows <= filled <= capacity:
             raise ValueError("the queries and keys do not fit each other")
-        given = [
+        given: list[NDArray[np.generic]] = [
             np.array([rows, heads, kv_heads, capacity, self.words, filled], np.int64),
             *map(_rows_of, (queries, positions, keys, key_positions), (self._head_size, rows, self.words, filled)),
         ]

@@ -53,7 +53,8 @@ class Packer:
         """W8A8's codes [experts, outputs, inputs] and scales [experts, outputs]"""
         (count, outputs, inputs), codes, scales = codes.shape, np.ascontiguousarray(codes), np.ascontiguousarray(scales)
         found = codes.dtype, scales.dtype, scales.shape, len(into), inputs % ROTATION_BLOCK
-        if found != (np.int8, np.float32, (count, outputs), count * self.size(8, inputs, outputs), 0):
+        size = count * self.size(8, inputs, outputs)
+        if found != (np.dtype(np.int8), np.dtype(np.float32), (count, outputs), size, 0):
             raise ValueError("the parts of a stack of experts do not fit each other")
         for own_codes, own_scales, own in zip(codes, scales, into.reshape(count, -1), strict=True):
             self._pack_expert(own_codes.ctypes.data, own_scales.ctypes.data, inputs, outputs, own.ctypes.data)

@@ -32,12 +32,14 @@ struct Job {
     const Segment& segment = group.segment;
     const int64_t stride = call.kv_heads * HEAD_SIZE, from = segment.first_row * stride + group.kv_head * HEAD_SIZE;
     write_rows(call.words, call.keys + from, stride, segment.rows, call.key_cache + group.cached(segment.first_slot));
-    write_rows(call.words, call.values + from, stride, segment.rows, call.value_cache + group.cached(segment.first_slot));
+    write_rows(call.words, call.values + from, stride, segment.rows,
+               call.value_cache + group.cached(segment.first_slot));
     for (int64_t slot = 0; integer_blocks && slot < segment.filled(); slot += BLOCK) {
       const int count = std::min<int64_t>(BLOCK, segment.filled() - slot);
       float keys[BLOCK * HEAD_SIZE], values[BLOCK * HEAD_SIZE];
       integer_blocks[slot / BLOCK].convert(in_floats(call.words, call.key_cache + group.cached(slot), count, keys),
-                                           in_floats(call.words, call.value_cache + group.cached(slot), count, values), count);
+                                           in_floats(call.words, call.value_cache + group.cached(slot), count, values),
+                                           count);
     }
   }
 

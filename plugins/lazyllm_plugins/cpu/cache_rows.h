@@ -1,5 +1,5 @@
-// How a KV cache holds one head's key or value for one token: a row of 32-bit words. HEAD_SIZE is given to the compiler.
-// Each form has its own number of words, by which the kernels know it. A row depends on no other, so rows can be copied.
+// How a KV cache holds one head's key or value for one token: a row of 32-bit words. The compiler is given HEAD_SIZE.
+// The kernels know a form by its number of words. A row depends on no other, so rows can be copied.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -104,8 +104,9 @@ inline void with_form(int64_t words, Use use) {
   else use(InBytes{});
 }
 
-// `stride` is between two of the heads in `from`.
-__attribute__((noinline)) inline void write_rows(int64_t words, const float* from, int64_t stride, int64_t count, float* rows) {
+// `stride` is from one token to the next in `from`.
+__attribute__((noinline)) inline void write_rows(int64_t words, const float* from, int64_t stride, int64_t count,
+                                                 float* rows) {
   with_form(words, [&](auto form) {
     for (int64_t row = 0; row < count; ++row) form.write(from + row * stride, rows + row * words);
   });

@@ -143,3 +143,9 @@ struct Operator {
 };
 
 }  // namespace ort
+
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+
+inline void require(bool holds) {
+  if (!holds) throw std::invalid_argument("the inputs of a lazyllm.cpu operator do not fit each other");
+}

@@ -56,7 +56,8 @@ struct Part {
  private:
   template <int QUERIES = TOGETHER, typename Use>
   void dispatch(Use use) const {
-    if (queries() == QUERIES) with_form(group.call.words, [&](auto form) { use(form, std::integral_constant<int, QUERIES>{}); });
+    if (queries() == QUERIES)
+      with_form(group.call.words, [&](auto form) { use(form, std::integral_constant<int, QUERIES>{}); });
     else if constexpr (QUERIES > 1) dispatch<QUERIES - 1>(use);
   }
 
@@ -72,11 +73,12 @@ struct Part {
       Floats products[QUERIES][LANES];
 #pragma GCC unroll 1
       for (int lane = 0, key = strip * LANES; lane < LANES; lane += 2, key += 2) {
-        for (int at = 0; at < 2 * Form::WORDS; at += LINE) {  // The processor's own stops at the end of each page.
+        for (int at = 0; at < 2 * Form::WORDS; at += LINE) {  // The processor's own prefetching stops at each page.
           __builtin_prefetch(values + key * Form::WORDS + at, 0, 2);
           __builtin_prefetch(keys + key * Form::WORDS + at + 32 * LINE, 0, 2);
         }
-        const float *one = keys + std::min(key, last) * Form::WORDS, *other = keys + std::min(key + 1, last) * Form::WORDS;
+        const float *one = keys + std::min(key, last) * Form::WORDS,
+                    *other = keys + std::min(key + 1, last) * Form::WORDS;
         Floats sums[QUERIES][2] = {};
 #pragma GCC unroll 8
         for (int column = 0; column < HEAD_SIZE; column += LANES) {
@@ -86,13 +88,15 @@ struct Part {
         }
         for (int query = 0; query < QUERIES; ++query) std::copy_n(sums[query], 2, products[query] + lane);
       }
-      for (int query = 0; query < QUERIES; ++query) scores[query][strip] = totals(products[query]) * group.score_scale();
+      for (int query = 0; query < QUERIES; ++query)
+        scores[query][strip] = totals(products[query]) * group.score_scale();
     }
   }
 
   template <typename Form, int QUERIES>
   void weigh_values(const PartScores* chances, Partial* partials) const {
-    constexpr int WIDTH = QUERIES <= 2 && HEAD_VECTORS % 4 == 0 ? 4 : HEAD_VECTORS % 2 ? 1 : 2;  // The registers' limit.
+    // As many vectors of channels as the registers hold sums for.
+    constexpr int WIDTH = QUERIES <= 2 && HEAD_VECTORS % 4 == 0 ? 4 : HEAD_VECTORS % 2 ? 1 : 2;
     const float* values = group.call.value_cache + group.cached(first_slot);
     const int keys = count();
 #pragma GCC unroll 1
@@ -112,7 +116,8 @@ struct Part {
 
 // Writes one for each of the group's queries.
 inline void attend_to_part(const Group& group, int64_t first_slot, Partial* partials) {
-  for (int64_t query = 0; query < group.queries(); query += TOGETHER) Part{group, first_slot, query}.attend(partials + query);
+  for (int64_t query = 0; query < group.queries(); query += TOGETHER)
+    Part{group, first_slot, query}.attend(partials + query);
 }
 
 // `partials` is [parts, queries].

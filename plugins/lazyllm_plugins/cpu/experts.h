@@ -43,7 +43,8 @@ struct Routing {
     }
     for (int64_t pair = 0; pair < count; ++pair) {
       const int64_t source = pair / (count / sources);
-      pairs[next[chosen[pair]]++] = {source, pair / (count / targets), factors[pair] * (steps ? steps[source] : 1), false};
+      pairs[next[chosen[pair]]++] = {source, pair / (count / targets), factors[pair] * (steps ? steps[source] : 1),
+                                     false};
     }
     std::vector<bool> is_written(targets);
     for (Pair& pair : pairs) pair.is_first = !is_written[pair.target], is_written[pair.target] = true;
@@ -178,7 +179,8 @@ struct Call {
   void prefetch(const Pair& pair, int64_t column) const {
     __builtin_prefetch(result + pair.target * outputs + column, 1);
     const int64_t count = std::min<int64_t>(matrix.inputs, 16 * LINE / sizeof(float));  // The processor does the rest.
-    for (int64_t at = 0; at < count; at += LINE / sizeof(float)) __builtin_prefetch(rows + pair.source * matrix.inputs + at);
+    for (int64_t at = 0; at < count; at += LINE / sizeof(float))
+      __builtin_prefetch(rows + pair.source * matrix.inputs + at);
   }
 };
 

@@ -61,7 +61,8 @@ struct Int4 {
     }
     for (int64_t block = 0; block < inputs / BLOCK; ++block) {
       Sums totals{};
-      for (int step = 0; step < BLOCK / STEP; ++step) totals = add_codes(totals, tile.codes[block * BLOCK / STEP + step]);
+      for (int step = 0; step < BLOCK / STEP; ++step)
+        totals = add_codes(totals, tile.codes[block * BLOCK / STEP + step]);
       tile.runs[block].negated_totals = (Ints)-totals;
     }
   }
@@ -97,7 +98,8 @@ struct Int4 {
     }
     const Floats scales = (Floats)(own->lanes[vector] & ~15);
 #pragma GCC unroll 12
-    for (int row = 0; row < COUNT; ++row) products[row * VECTORS] += as_floats(widened(sums[row])) * (scales * run.scales[row]);
+    for (int row = 0; row < COUNT; ++row)
+      products[row * VECTORS] += as_floats(widened(sums[row])) * (scales * run.scales[row]);
   }
 };
 

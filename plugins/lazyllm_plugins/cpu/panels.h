@@ -162,7 +162,8 @@ struct Call {
     const int64_t count = panel_count(), stretch = (count + WAYS - 1) / WAYS;
     in_parallel(stretch, [&](int64_t job) {
       const Line* starts[WAYS];  // A way that has ended repeats the first.
-      for (int way = 0; way < WAYS; ++way) starts[way] = start_of(way * stretch + job < count ? way * stretch + job : job);
+      for (int way = 0; way < WAYS; ++way)
+        starts[way] = start_of(way * stretch + job < count ? way * stretch + job : job);
       Floats products[WAYS * COUNT * VECTORS];
       Kind::template multiply<COUNT, WAYS>(tile, starts, inputs, products);
       for (int way = 0; way < WAYS && way * stretch + job < count; ++way)

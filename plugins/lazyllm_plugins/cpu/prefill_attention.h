@@ -110,7 +110,8 @@ class Tile {
   void score(int64_t slot, int count) {
     const float* keys = group.call.key_cache + group.cached(slot);
     float room[BLOCK * HEAD_SIZE];
-    if (count % STRIP || group.call.words != InFloats::WORDS) {  // A whole strip is read, and the cache may end within it.
+    // A whole strip is read, and the cache may end within it.
+    if (count % STRIP || group.call.words != InFloats::WORDS) {
       read_rows(group.call.words, keys, count, room), keys = room;
       std::fill_n(room + count * HEAD_SIZE, (STRIP - count % STRIP) % STRIP * HEAD_SIZE, 0.0f);
     }

@@ -90,7 +90,8 @@ class Scan {
   float dot(const float* one, const float* other) const {
     Floats sums[2] = {};
     for (int64_t at = 0; at < settings.key_size; at += 2 * LANES)
-      for (int half = 0; half < 2; ++half) sums[half] += load(one + at + half * LANES) * load(other + at + half * LANES);
+      for (int half = 0; half < 2; ++half)
+        sums[half] += load(one + at + half * LANES) * load(other + at + half * LANES);
     return total(sums[0] + sums[1]);
   }
 

@@ -35,7 +35,9 @@ inline Ints load_bytes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(_mm
 inline bool any(Ints values) { return _mm512_test_epi32_mask((Register)values, (Register)values); }
 inline uint32_t sign_bits(Ints values) { return _mm512_cmplt_epi32_mask((Register)values, Register{}); }
 inline Floats by_sign(Ints signs, Floats negative, Floats other) { return signs < 0 ? negative : other; }
-inline void store_low_bytes(void* to, Ints values) { _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((Register)values)); }
+inline void store_low_bytes(void* to, Ints values) {
+  _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((Register)values));
+}
 #else
 inline Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 inline bool any(Ints values) { return !_mm256_testz_si256((Register)values, (Register)values); }
@@ -46,7 +48,8 @@ inline Floats by_sign(Ints signs, Floats negative, Floats other) {
 }
 inline void store_low_bytes(void* to, Ints values) {
   const Register halves = _mm256_shuffle_epi8((Register)values, _mm256_set1_epi32(0x0c080400));
-  _mm_storel_epi64((__m128i*)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+  _mm_storel_epi64((__m128i*)to,
+                   _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
 #endif
 

@@ -16,7 +16,7 @@ struct W8A8 {
     const void* no_zero_points;
   };
 
-  // Steps that are summed together. It ends before its codes could overflow 16 bits with any weights, so sums are exact.
+  // Steps that are summed together. It ends before any weights could make it overflow 16 bits, so sums are exact.
   struct Run {
     Ints start;
     int64_t end;
@@ -27,7 +27,7 @@ struct W8A8 {
 
   static void pack(const Stored* matrices, Layout layout, int64_t inputs, Line* packed) {
     const int64_t steps = inputs / STEP;
-    for (int64_t first_step = 0; first_step < steps; first_step += BLOCK / STEP)  // So that the reads stay in the cache.
+    for (int64_t first_step = 0; first_step < steps; first_step += BLOCK / STEP)  // The reads then stay in the cache.
       for (int64_t panel = 0; panel < layout.panels(); ++panel)
         for (int vector = 0; vector < VECTORS; ++vector) {
           const auto [matrix, first, count] = layout.columns(panel, vector);
