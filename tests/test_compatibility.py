@@ -93,6 +93,13 @@ def test_a_vision_bundle_with_registers_gives_the_same_tokens(backend):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+def test_a_version_3_bundle_of_b14e71c_with_w8a8_experts_gives_the_same_first_token(backend):
+    llm = LLM(Path(__file__).parent / "fixtures" / "experts", backend=backend)
+    (first,) = llm.generate("The ferry leaves at nine", 1, "dense", logprobs=0).logprobs
+    assert (first.token_id, first.logprob) == (12, pytest.approx(-2.67, abs=0.15))
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
 def test_a_version_4_bundle_with_recurrent_layers_gives_the_same_tokens(backend):
     llm = LLM(Path(__file__).parent / "fixtures" / "hybrid", backend=backend)
     assert llm.generate("States keep their meaning.", 8, "dense").token_ids == [49, 169, 155, 206, 29, 190, 184, 204]
@@ -208,7 +215,7 @@ def test_public_names():
         (LLM, "path", "backend device threads prefix_cache_mb"),
         (LLM.generate, "self prompt max_new_tokens policy", f"{SAMPLING} cancel"),
         (LLM.stream, "self prompt max_new_tokens policy", f"{SAMPLING} cancel"),
-        (LLM, "path", "kv_cache_mb max_sequences special_tokens_in_messages"),
+        (LLM, "path", "kv_cache_mb kv_cache_dtype max_sequences special_tokens_in_messages"),
         (LLM.generate_batch, "self prompts max_new_tokens policy", f"{SAMPLING} cancel"),
         *((method, "self prompt", "query") for method in (LLM.generate, LLM.stream, LLM.next_logits)),
         (LLM.agenerate, "self prompt max_new_tokens policy", ""),
@@ -241,6 +248,8 @@ def test_public_arguments(function, positional, keywords):
         (bench_bundle, "speculate"),
         (serve_bundle, "cors-origin documents-cache documents-cache-mb"),
         (serve_bundle, "prefix-cache-dir prefix-cache-dir-mb audit audit-file log-level"),
+        *((each, "kv-cache-dtype") for each in (run_prompt, serve_bundle, evaluate_bundle, bench_bundle)),
+        (answer_question, "kv-cache-dtype"),
         (train_bundle, "prompts tasks time-budget device threads"),
         (describe_bundle, "json"),
         (calibrate_bundle, "prompts max-loss name tasks time-budget backend device threads reranker"),
