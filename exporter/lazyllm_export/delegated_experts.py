@@ -40,7 +40,7 @@ def _delegate(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
 
 
 def _product(module: Any, name: str, rows: Tensor, experts: Tensor, factors: Tensor) -> Tensor:
-    """See ExpertMatMul in docs/formats.md."""
+    """See ExpertMatMul in docs/architecture.md."""
     stack = getattr(module, name)
     result: Tensor = torch.onnx.ops.symbolic(
         f"{EXPERTS_DOMAIN}::{IN_FLOATS}",

@@ -1,4 +1,4 @@
-"""What a request may ask for, beyond its prompt, length and policy. docs/python.md describes each."""
+"""What a request may ask for, beyond its prompt, length and policy. docs/usage.md describes each."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict

@@ -4,7 +4,7 @@
 #include "experts.h"
 #include "w8a8_experts.h"
 
-// (rows, experts, factors, ...) -> result, as ExpertMatMul in docs/formats.md.
+// (rows, experts, factors, ...) -> result, as ExpertMatMul in docs/architecture.md.
 // It calls multiply(routing, rows, result).
 template <typename Input, typename Multiply>
 void route(ort::Context context, int64_t count_of_experts, int64_t outputs, int64_t inputs, const float* steps,

@@ -1,4 +1,4 @@
-// A recurrent layer's convolution and scan, as docs/formats.md defines them. Each reads one copy of a sequence's
+// A recurrent layer's convolution and scan, as docs/architecture.md defines them. Each reads one copy of a sequence's
 // state, and writes the other.
 #pragma once
 #include <algorithm>

@@ -18,7 +18,7 @@ from lazyllm_runtime.backends.state_pool import StatePool
 from lazyllm_runtime.bundle.manifest import ENCODER, Manifest, importance_names, queries_name
 
 Graph = Callable[..., None]
-"""Takes its inputs and outputs by the names in docs/formats.md, and writes the outputs in place."""
+"""Takes its inputs and outputs by the names in docs/architecture.md, and writes the outputs in place."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The files of what `lazyllm-train` adds to a bundle. See docs/formats.md."""
+"""The files of what `lazyllm-train` adds to a bundle. See docs/architecture.md."""
 
 import hashlib
 import json

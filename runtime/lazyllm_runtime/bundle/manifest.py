@@ -1,4 +1,4 @@
-"""The manifest that describes a bundle. See docs/formats.md."""
+"""The manifest that describes a bundle. See docs/architecture.md."""
 
 import json
 import math

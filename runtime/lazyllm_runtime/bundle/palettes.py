@@ -1,4 +1,4 @@
-"""Expand a file of palettes into the W8A8 weights that its graphs read. docs/formats.md has the layout."""
+"""Expand a file of palettes into the W8A8 weights that its graphs read. docs/architecture.md has the layout."""
 
 from collections.abc import Iterator
 from pathlib import Path

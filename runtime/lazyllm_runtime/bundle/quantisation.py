@@ -1,4 +1,4 @@
-"""Block-wise integer weights, and back. docs/formats.md has the layout. It needs torch, like its users."""
+"""Block-wise integer weights, and back. docs/architecture.md has the layout. It needs torch, like its users."""
 
 from collections.abc import Mapping
 

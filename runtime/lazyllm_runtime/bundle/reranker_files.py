@@ -1,4 +1,4 @@
-"""Read a bundle's reranker, and add, replace or remove it. See docs/formats.md."""
+"""Read a bundle's reranker, and add, replace or remove it. See docs/architecture.md."""
 
 import zlib
 from contextlib import suppress

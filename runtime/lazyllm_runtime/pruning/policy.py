@@ -1,4 +1,4 @@
-"""Policies: after which layers to cut, how much of the prompt to keep, and how to choose it. See docs/policies.md."""
+"""Policies: after which layers to cut, how much of the prompt to keep, and how to choose it. See docs/pruning.md."""
 
 import math
 import reprlib

@@ -1,4 +1,4 @@
-"""Documents' keys and values, stored as safetensors. See docs/formats.md."""
+"""Documents' keys and values, stored as safetensors. See docs/architecture.md."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""A recurrent layer's convolution and scan, in what NumPy and torch share. docs/formats.md defines them."""
+"""A recurrent layer's convolution and scan, in what NumPy and torch share. docs/architecture.md defines them."""
 
 from typing import Any
 

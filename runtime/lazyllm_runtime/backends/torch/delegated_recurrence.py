@@ -22,7 +22,7 @@ from lazyllm_runtime.errors import LazyLLMError
 Recur = Callable[[Recurrence, Tensor, Tensor, Tensor | None], Tensor]
 """(its kind, inputs [1, rows, channels], taps [taps + 1, channels], gates [1, rows, 3, heads]) -> [1, rows, width]
 
-All are float32. docs/formats.md defines them.
+All are float32. docs/architecture.md defines them.
 """
 
 _CONVOLUTION, _DELTA_RULE, _MAMBA2_SCAN = "causal_conv1d_forward", "torch_chunk_gated_delta_rule", "mamba2_scan_forward"
