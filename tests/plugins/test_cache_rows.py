@@ -40,6 +40,14 @@ def test_loud_channels_cost_the_others_no_precision_in_int8(build, loud):
     assert (errors[quiet].max(1) <= np.abs(heads[quiet]).max(1) / 254 * 1.01).all()
 
 
+@pytest.mark.parametrize("sizes", [(1000, 100), (1000, 200, 80), (1000, 400, 150, 60)])
+def test_loud_channels_of_unequal_size_all_take_the_loud_step(build, sizes):
+    heads = normal(500, build[0]).clip(-2, 2)
+    heads[:, : len(sizes)] = sizes
+    errors = np.abs(rounded(codec_for(build, "int8"), heads) - heads)
+    assert errors[:, len(sizes) :].max() <= 2 / 254 * 1.01
+
+
 def test_int8_rows_keep_zeros_any_size_and_what_is_not_finite(build):
     heads, codec = normal(5, build[0]), codec_for(build, "int8")
     heads[0], heads[1], heads[2], heads[3, 5], heads[4, 5] = 0, heads[1] * 1e30, heads[2] * 1e-20, np.nan, np.inf

@@ -6,6 +6,7 @@ import stat
 import threading
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from PIL import Image
 
 from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.backends.cache_rows import CacheRows
 from lazyllm_runtime.backends.kv_cache import ArrayCache
 from lazyllm_runtime.backends.memory import Memory
 from lazyllm_runtime.cache import disk_prefix_cache, prefix_files
@@ -185,7 +187,7 @@ def test_rows_of_any_type_and_width_come_back_and_only_to_a_cache_of_that_kind(l
 
     def cache_of(dtype, width):
         manifest = replace(backend.manifest, shape=replace(backend.manifest.shape, head_size=width))
-        kv_cache = ArrayCache(Memory(), manifest)
+        kv_cache = ArrayCache(Memory(), CacheRows(manifest))
         kv_cache._dtype = dtype
         return kv_cache
 
@@ -200,7 +202,7 @@ def test_rows_of_any_type_and_width_come_back_and_only_to_a_cache_of_that_kind(l
             each.grow(range(LAYERS), 60)
         for array in (array for layer in range(LAYERS) for array in written.pair(layer)):
             array[:] = generator.integers(0, 100, array.shape)
-        cache.add(LAYERS, token_ids, Allocation(None, written, None, None, []))
+        cache.add(LAYERS, token_ids, Allocation(None, written, SimpleNamespace(first_token=0), None, []))
         cache.files.flush()
         for index, prefix in enumerate(restarted(*kind).find(LAYERS, token_ids)):
             prefix.load_into(read, range(LAYERS), 25 * index)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lazyllm_runtime.backends.cache_rows import CacheRows
 from lazyllm_runtime.backends.memory import Memory
 from lazyllm_runtime.backends.onnxruntime.lanes import LaneCache, Lanes
 from lazyllm_runtime.bundle import Bundle
@@ -19,7 +20,7 @@ def resident_bytes(array):
 
 def test_lanes_keep_their_content_as_they_grow_and_hold_only_the_pages_that_are_filled(bundle):
     manifest = Bundle(bundle).manifest
-    lanes = Lanes(replace(manifest, shape=replace(manifest.shape, max_context=2**20)))
+    lanes = Lanes(CacheRows(replace(manifest, shape=replace(manifest.shape, max_context=2**20))))
     slots_a_page, caches = mmap.PAGESIZE // (16 * 4), []
     for number, pages in enumerate([2, 1, 50], 1):
         caches.append((cache := LaneCache(Memory(), lanes), pages * slots_a_page))

@@ -215,7 +215,7 @@ def test_a_decode_steps_operations_are_the_same_for_16_sequences_as_for_2(bundle
     paged, _ = torch_as_on_a_gpu(bundle, launcher if kind == "kernels" else None, monkeypatch)
     for count in 2, 16:
         run, requests = decoding(paged, count, "dense", 2)
-        run.scheduler._start_decode_pass()  # Some take a new page here.
+        run.scheduler._start_decode_pass_if_due()  # Some take a new page here.
         called.clear()
         torch_operations(called)(run.scheduler.step)()
         assert all(each.finished for each in requests)

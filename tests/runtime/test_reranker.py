@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lazyllm_runtime import LLM, LazyLLMError
+from lazyllm_runtime.backends.onnxruntime.native_matmuls import MATMUL_NODES
 from lazyllm_runtime.bundle import Bundle
 from lazyllm_runtime.bundle.additions import weights_digest
 from lazyllm_runtime.bundle.reranker_files import store_reranker
@@ -91,7 +92,9 @@ def test_cancellation_is_checked_between_the_pieces_of_a_passage(reranker):
         reranker.scores(QUESTION, PASSAGES[-1:], lambda: next(checks))
 
 
-def test_every_matmul_of_a_layer_runs_in_integers_with_our_operator_or_without(folder, reranker, monkeypatch, tmp_path):
+@pytest.mark.parametrize("native", ["0", "1"])
+def test_every_matmul_of_a_layer_runs_in_integers(folder, reranker, native, monkeypatch, tmp_path):
+    monkeypatch.setenv("LAZYLLM_NATIVE", native)
     options = module.session_options(1)
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     monkeypatch.setattr(module, "session_options", lambda _: options)
@@ -99,7 +102,8 @@ def test_every_matmul_of_a_layer_runs_in_integers_with_our_operator_or_without(f
     np.testing.assert_allclose(scores, reranker.scores(QUESTION, PASSAGES), atol=0.05)
     graph = onnx.load(options.optimized_model_filepath, load_external_data=False).graph
     kinds = Counter(node.op_type for node in graph.node)
-    assert (kinds["MatMulIntegerToFloat"], kinds["DequantizeLinear"], kinds["MultiHeadAttention"]) == (12, 0, 2)
+    ours = sum(len(node.output) for node in graph.node if node.op_type == MATMUL_NODES[8])
+    assert (kinds["MatMulIntegerToFloat"] + ours, kinds["DequantizeLinear"], kinds["MultiHeadAttention"]) == (12, 0, 2)
 
 
 def test_it_is_added_to_a_released_bundle_and_removed_without_a_trace(reranker_files, tmp_path):

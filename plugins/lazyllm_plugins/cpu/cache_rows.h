@@ -72,14 +72,17 @@ struct InBytes {
     return {largest(peaks), total(counts)};
   }
 
-  // Of a few splits, each at half the last, the one with the least squared error.
+  // Of a few splits, each at half the last, the one with the least squared error, unless a later one has a wider gap.
+  // A loud channel that happens to be small would otherwise set the step of the quiet ones, which matter as much.
   static float best_quiet_peak(const float* from, float peak) {
-    float best = peak, least = HEAD_SIZE, quiet_peak = peak;
-    for (int attempt = 0; attempt < 3 && quiet_peak > 0; ++attempt) {
-      const Split each = split(from, quiet_peak / 2);
-      const float share = (quiet_peak = each.quiet_peak) / peak;
+    float best = peak, least = HEAD_SIZE, widest = 4, above = peak;
+    for (int attempt = 0; attempt < 6; ++attempt) {
+      const Split each = split(from, above / 2);
+      if (each.quiet_peak == 0 || (attempt && each.quiet_count < HEAD_SIZE / 2)) break;
+      const float share = each.quiet_peak / peak, gap = above / each.quiet_peak;
       const float error = HEAD_SIZE - each.quiet_count + each.quiet_count * share * share;
-      if (error < least) best = quiet_peak, least = error;
+      if (error < least || gap > widest) best = each.quiet_peak, least = error, widest = std::max(widest, gap);
+      above = each.quiet_peak;
     }
     return best;
   }

@@ -40,8 +40,11 @@ Assistant: Marta Olsen keeps it. The Osprey was late, and late_ships(log, 7) wou
 def set_cache_dtype(backend: Backend, dtype: str, tokenizer: Tokenizer | None) -> None:
     """Before any cache exists."""
     exact, offered = backend.manifest.dtype, backend.cache_dtypes
-    if dtype == AUTO:
-        dtype = _smallest_safe(backend, tokenizer) if backend.manifest.quantisation and len(offered) > 1 else exact
+    if dtype == AUTO and backend.manifest.quantisation and len(offered) > 1:
+        dtype = _smallest_safe(backend, tokenizer)
+        logger.info("keys and values are held as %s", dtype)
+    elif dtype == AUTO:
+        dtype = exact
     if dtype not in offered:
         raise LazyLLMError(
             f"kv_cache_dtype {dtype} is not supported here, where keys and values can only be {' or '.join(offered)}; "
@@ -49,7 +52,6 @@ def set_cache_dtype(backend: Backend, dtype: str, tokenizer: Tokenizer | None) -
             "float32, and attention with no soft cap"
         )
     backend.hold_caches_as(dtype)
-    logger.info("keys and values are held as %s", dtype)
 
 
 def _smallest_safe(backend: Backend, tokenizer: Tokenizer | None) -> str:
