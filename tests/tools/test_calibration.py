@@ -141,6 +141,18 @@ def test_a_few_probes_turn_a_rung_down_only_if_fresh_ones_of_their_shape_agree(f
     assert (search.climb(LADDER).policy, asked) == (LADDER[rung], ["first"])
 
 
+@pytest.mark.parametrize(("fresh_loss", "rung"), [(0, 0), (2, 1)])
+def test_a_mean_that_may_be_past_the_limit_by_chance_is_judged_on_more_probes(fresh_loss, rung):
+    fitting = [Scripted(loss, 0, 0, shape=str(shape)) for shape, loss in enumerate([28, 24, -2, -1, 3, 0, -3, -1])]
+    level = Scripted(0, 0, 0, kind="b")
+    fresh = {case: [Scripted(fresh_loss, 0, 0, shape=case.shape) for _ in range(4)] for case in fitting}
+    limit, budget = Limit(2, drops_distractors=True), Budget(1e6, lambda *_: None)
+    assert (
+        Search("x", [*fitting, level], [level], limit, budget, 1, fresh.__getitem__).climb(LADDER).policy
+        == LADDER[rung]
+    )
+
+
 def test_passages_are_judged_with_the_cuts_that_will_follow_them():
     ladder = routing_ladder(LADDER[0])
     assert [each.routing for each in ladder] == [Routing(), Routing(min_keep=None), Routing(0.015, min_keep=None)]

@@ -70,7 +70,7 @@ class Search:
     passes: float
     """Dense passes' worth of time that a case takes. The budget already expects one candidate's cases."""
     more_like: Callable[[Case], Sequence[Case]] | None = None
-    """Unseen cases of the same kind and shape, for a second look at a small group that lost."""
+    """Unseen cases of the same kind and shape, for a second look at a loss that may be noise."""
 
     def climb(self, ladder: Sequence[Policy]) -> Fit:
         points, turned_down = self.limit.points, 0
@@ -110,15 +110,16 @@ class Search:
         return results
 
     def _second_look(self, description: str, policy: Policy, results: Results) -> Results:
-        """A few cases may lose on noise alone, so more of their shape join them before a rung is turned down."""
+        """A few cases may lose on noise alone, so more like them are added before a rung is turned down."""
         is_hopeless = len(results) >= _FEWEST_TO_GIVE_UP and _loss(results, -2) > self.limit.points
         if not self.more_like or is_hopeless:
             return []
-        seen = {case for case, _ in results}
+        seen, is_past = {case for case, _ in results}, results and _mean_loss(results, 0) > self.limit.points
+        losing = {kind for kind, part in _grouped(results, _kind).items() if is_past and _loss(part, 0) > 0}
         fresh = [
             case
             for part in _grouped(results, _shape).values()
-            if len(part) <= _MOST_TO_DOUBT and not _group_within(part, self.limit)
+            if part[0][0].kind in losing or (len(part) <= _MOST_TO_DOUBT and not _group_within(part, self.limit))
             for case in self.more_like(part[0][0])
             if case not in seen
         ]
@@ -139,13 +140,14 @@ def _lost(group: str, results: Results) -> str:
 
 
 def _within(results: Results, limit: Limit, margin: float) -> bool:
-    """A kind that gains counts as level, so that it hides no loss on another."""
-    if not results:
+    if not results or _mean_loss(results, margin) > limit.points:
         return False
-    losses = sum(len(part) * max(0, _loss(part, margin)) for part in _grouped(results, _kind).values())
-    return losses / len(results) <= limit.points and all(
-        _group_within(part, limit) for part in _groups(results).values()
-    )
+    return all(_group_within(part, limit) for part in _groups(results).values())
+
+
+def _mean_loss(results: Results, margin: float) -> float:
+    """A kind that gains counts as level, so that it hides no loss on another."""
+    return sum(len(part) * max(0, _loss(part, margin)) for part in _grouped(results, _kind).values()) / len(results)
 
 
 def _group_within(group: Results, limit: Limit) -> bool:
