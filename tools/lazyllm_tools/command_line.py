@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import warnings
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
+from time import monotonic
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -20,6 +22,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from lazyllm_runtime import Completion, LazyLLMError, Preview, __version__
 from lazyllm_runtime.bundle.hub import refuse_checkpoint
+
+_MOST_SILENCE_S = 30
 
 
 def _not_a_checkpoint(folder: Path) -> Path:
@@ -92,12 +96,27 @@ def run_command(command: Callable[..., None], example: str, notes: str = "") -> 
         _fail(f"{error.format_message()} (see --help)", 2)
 
 
+class _ProgressLog:
+    """Prints the first step of each kind, the last step, and others only to show that the work goes on."""
+
+    def __init__(self) -> None:
+        self._kinds: set[str] = set()
+        self._printed_at = monotonic()
+
+    def __call__(self, description: str, done: int, total: int) -> None:
+        kind = re.sub(r"\d+|,.*", "", description)
+        if kind not in self._kinds or done + 1 == total or monotonic() > self._printed_at + _MOST_SILENCE_S:
+            print(f"[{done + 1}/{total}] {description}", file=sys.stderr)
+            self._kinds.add(kind)
+            self._printed_at = monotonic()
+
+
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar on a terminal, and a line a step in a log."""
+    """A bar on a terminal, and a few lines in a log."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield lambda description, done, total: print(f"[{done + 1}/{total}] {description}", file=sys.stderr)
+        yield _ProgressLog()
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, transient=True)
