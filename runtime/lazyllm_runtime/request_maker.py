@@ -20,6 +20,7 @@ from lazyllm_runtime.loaded_bundle import LoadedBundle
 from lazyllm_runtime.options import ChatOptions, RequestOptions, require_known
 from lazyllm_runtime.planning.scorers.base import Scoring
 from lazyllm_runtime.planning.sources import Source
+from lazyllm_runtime.pruning.hybrid import refuse_if_hybrid
 from lazyllm_runtime.pruning.policy import Policy
 from lazyllm_runtime.pruning.policy_names import PolicyLike
 from lazyllm_runtime.rag.answering import Question
@@ -165,6 +166,8 @@ def _streams(model: LoadedBundle, speculate: object) -> Streams | None:
     if speculate not in (None, "off", "lookup", "streams"):
         raise OptionError(f"speculate must be off, lookup or streams, not {reprlib.repr(speculate)}", "speculate")
     if speculate == "streams" and model.streams is None:
+        with blaming("speculate"):
+            refuse_if_hybrid(model.manifest, "streams", "use prompt lookup, which needs no training")
         raise OptionError("this bundle has no streams until `lazyllm-train streams` has been run on it", "speculate")
     pays = speculate is None and model.manifest.streams.get("pays") is True
     return model.streams if speculate == "streams" or pays else None

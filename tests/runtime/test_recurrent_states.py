@@ -176,6 +176,8 @@ def test_methods_that_need_attention_alone_are_refused(tmp_path):
         ("Superposition", lambda: loaded().generate("Hot?", 1, documents=["Tea is hot."])),
         ("Superposition", lambda: LLM(STORED_BUNDLE, documents_cache=tmp_path / "documents")),
         ("prefix_cache_dir", lambda: LLM(STORED_BUNDLE, prefix_cache_dir=tmp_path)),
+        ("streams", lambda: loaded().generate("Hi", 1, speculate="streams")),
+        ("registers", lambda: loaded().generate("Hi", 1, {"images": "registers"})),
         ("streams", lambda: train_streams(Bundle(STORED_BUNDLE), None, None, [], 1, None)),
     ):
         with pytest.raises(LazyLLMError, match=f"{method}.*recurrent layers; .*(use|put)"):

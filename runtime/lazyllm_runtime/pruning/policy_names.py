@@ -12,7 +12,7 @@ from lazyllm_runtime.bundle.additions import REGISTERS, addition_role
 from lazyllm_runtime.bundle.manifest import Manifest, ModelShape
 from lazyllm_runtime.errors import LazyLLMError
 from lazyllm_runtime.files import parse_json, read_json
-from lazyllm_runtime.pruning.hybrid import require_suited, suited_to
+from lazyllm_runtime.pruning.hybrid import refuse_if_hybrid, require_suited, suited_to
 from lazyllm_runtime.pruning.policy import CritiPrefill, Cut, Policy, policy_from_json, policy_to_json
 
 PolicyLike = Policy | Mapping[str, Any] | str | os.PathLike[str]
@@ -51,6 +51,7 @@ def resolve_policy(policy: PolicyLike, manifest: Manifest) -> Policy:
     _check_fit(policy, manifest.shape)
     require_suited(manifest, policy)
     if policy.images == REGISTERS and addition_role(REGISTERS) not in manifest.files:
+        refuse_if_hybrid(manifest, REGISTERS, "use cuts that revive nothing, or dense")
         advice = "run lazyllm-train registers on it" if manifest.vision else "its model reads only text"
         raise LazyLLMError(f"this bundle has no registers; {advice}")
     return policy
