@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
 
-from lazyllm_runtime.backends.torch.delegated_recurrence import mixers, require_delegable
+from lazyllm_runtime.backends.torch.delegated_recurrence import mixers, require_delegable, require_mixer
 from lazyllm_runtime.backends.torch.weightless_model import find_layers, has_experts
 from lazyllm_runtime.errors import LazyLLMError, require_integer
 
@@ -25,7 +25,8 @@ _SWITCHES = {
     "add_cross_attention": "an encoder",
     "alibi": "ALiBi position biases",
 }
-_LAYER_TYPES = ("attention", "full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv")
+_RECURRENT_TYPES = "linear_attention", "conv"
+_LAYER_TYPES = ("attention", "full_attention", "sliding_attention", "chunked_attention", *_RECURRENT_TYPES)
 _PARTS = "text_config", "vision_config", "audio_config"
 _IMAGE_PROCESSORS = "Idefics3Processor", "SmolVLMProcessor", "LlavaProcessor"
 """The models that use these put visual tokens among the text's, with the same positions and causal attention."""
@@ -78,7 +79,10 @@ def refuse_unsupported_settings(config: PreTrainedConfig) -> None:
 
 
 def refuse_unsupported_modules(model: Any) -> None:
+    kinds = dict(enumerate(_own_setting(model.config, "layer_types") or ()))
     for index, layer in enumerate(find_layers(model)[1]):
+        if kinds.get(index) in _RECURRENT_TYPES:
+            require_mixer(index, layer, kinds[index])
         for mixer in mixers(layer):
             require_delegable(index, mixer)
         for module in layer.modules():

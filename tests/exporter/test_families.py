@@ -65,6 +65,7 @@ def test_a_kind_of_layer_is_traced_once(tmp_path, monkeypatch):
             {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
             "scan_forward.*state-space",
         ),
+        ("minimax", {"head_dim": 16}, "layer 1 .*linear_attention.* only Gated DeltaNet"),
         ("lfm2", {"layer_types": ["conv", "full_attention", "conv"], "conv_L_cache": 1}, "these sizes"),
         ("openai-gpt", {}, "AttentionInterface"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),

@@ -58,6 +58,14 @@ def require_delegable(index: int, mixer: nn.Module) -> None:
         )
 
 
+def require_mixer(index: int, layer: nn.Module, kind: str) -> None:
+    """Of a layer that its config calls recurrent. Every recurrence that we know begins with a convolution."""
+    if not mixers(layer):
+        raise LazyLLMError(
+            f"layer {index} has a kind of {kind} with no convolution, which is not supported; {_SUPPORTED}"
+        )
+
+
 def delegate_recurrence(index: int, mixer: nn.Module) -> None:
     require_delegable(index, mixer)
     original, seam = _own_forward(mixer), _Seam(bool(_functions_called(mixer) & {_DELTA_RULE, _MAMBA2_SCAN}))
