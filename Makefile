@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+EXPORTER_INSTALLED := .venv/exporter-installed
+QUIETLY := HF_HUB_DISABLE_PROGRESS_BARS=1
 
 .PHONY: install demo test lint bench gpu-check
 install: $(INSTALLED)
@@ -9,14 +11,23 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(BIN)/python -m pip install --no-compile --editable ".[all,dev]"
-	touch $@
+	touch $@ $(EXPORTER_INSTALLED)
 
-engines/manifest.json: | $(INSTALLED)
-	$(BIN)/lazyllm-export --model smollm2-135m --out engines/
+$(EXPORTER_INSTALLED): pyproject.toml
+	@echo "Installing the exporter into .venv, with torch"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --quiet --no-compile --editable ".[export]"
+	@touch $@
 
-demo: engines/manifest.json
-	grep -q '"retrieval"' engines/manifest.json || $(BIN)/lazyllm-calibrate engines/
-	$(BIN)/python samples/demo.py engines/
+engines/manifest.json: | $(EXPORTER_INSTALLED)
+	@echo "Downloading SmolLM2-135M (270 MB), and exporting it"
+	@$(QUIETLY) $(BIN)/lazyllm-export --model smollm2-135m --out engines/ --target onnxruntime --quantize w8a8 --no-calibrate
+
+demo: engines/manifest.json | $(EXPORTER_INSTALLED)
+	@grep -q '"retrieval"' engines/manifest.json || { \
+		echo "Downloading a reranker (470 MB), and fitting the pruning to the model"; \
+		$(QUIETLY) $(BIN)/lazyllm-calibrate engines/ >/dev/null; }
+	@$(BIN)/python samples/demo.py engines/
 
 # Two processes, whose torch threads would otherwise fight over the cores.
 # Where bytecode is not written, as in many images, every command that a test starts compiles torch again.
@@ -28,7 +39,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: engines/manifest.json
+bench: $(INSTALLED) engines/manifest.json
 	$(BIN)/lazyllm-bench engines/ --profile
 
 # Installs nothing, so that it runs on a GPU machine with no network. Without .venv it uses that machine's packages.

@@ -65,7 +65,7 @@ class Budget:
             self._first_step = perf_counter()
         elif self._done >= _STEPS_TO_ESTIMATE:
             left_s = (perf_counter() - self._first_step) * (self._work_expected / self._work_done - 1)
-            description += f", about {max(1, round(left_s / 60))} min left"
+            description += f", about {round(left_s / 60)} min left" if left_s >= 60 else ", under 1 min left"
         self._progress(description, self._done, max(self._expected, self._done + 1))
         self._done, self._work_done = self._done + 1, self._work_done + passes
 
