@@ -77,11 +77,11 @@ def test_only_packed_indices_are_stored_the_embeddings_too(bits, bundles):
     stored = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
     assert stored[f"{MATRIX}.indices"].nbytes == 96 * 64 * bits // 8
     assert stored[f"{MATRIX}.table"].shape == (96, 2**bits)
-    assert stored["model.embed_tokens.weight.indices"].nbytes == 260 * 64 // 2
+    assert stored["model.embed_tokens.weight.indices"].nbytes == 260 * 64 * (bits + 1) // 8
     assert not [name for name in stored if name.endswith(".codes") or name == "model.embed_tokens.weight"]
     assert not [*folder.glob("*.expanded")]
     embedding = dict(stored_weights(Bundle(folder)))["model.embed_tokens.weight"]
-    assert max(len(row.unique()) for row in embedding) == 16
+    assert max(len(row.unique()) for row in embedding) == 2 ** (bits + 1)
 
 
 def test_fitted_int4_has_the_layout_of_int4_and_a_smaller_error_on_its_text(small, bundles, tmp_path):

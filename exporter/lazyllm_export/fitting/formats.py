@@ -16,8 +16,6 @@ from lazyllm_runtime.bundle.quantisation import BLOCK, CODES, SCALES
 Parts = dict[str, Tensor]
 """A matrix's stored tensors, each with a row for an output."""
 
-_EMBEDDING_BITS = 4
-
 
 @dataclass(frozen=True)
 class Format(ABC):
@@ -34,7 +32,7 @@ class Format(ABC):
         """In float32, and in the checkpoint's shape."""
 
     def fit_embedding(self, rows: Tensor) -> Parts:
-        return embedding_parts(rows, _EMBEDDING_BITS, self.dtype)
+        raise NotImplementedError  # Only a format that names an `embedding` is asked.
 
     def as_seen(self, name: str, rows: Tensor) -> Tensor:
         """The input as the stored matrix gets it."""
@@ -79,6 +77,10 @@ class Palettes(Format):
         bits = self.bits + (name in self.outer)  # The head's errors reach the logits undiluted.
         palette = Palette.fitted(weight, self.smoothing[name], inputs, bits)
         return palette.parts(), palette
+
+    def fit_embedding(self, rows: Tensor) -> Parts:
+        # A bit more, since nothing makes up for its errors. At four, they were half of palette4's KL on a small model.
+        return embedding_parts(rows, self.bits + 1, self.dtype)
 
     def matrix(self, name: str, parts: Parts) -> Tensor:
         indices, table = parts[INDICES].numpy(), parts[TABLE]
