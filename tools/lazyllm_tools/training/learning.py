@@ -12,7 +12,6 @@ from lazyllm_runtime.backends.adapters import Adapters
 from lazyllm_tools.training.run import TrainingRun
 
 _MOST_EPOCHS, _WARM_UP_STEPS = 12, 10
-_LEARNING_RATE = 4e-3
 
 Kind = TypeVar("Kind", bound=Adapters)
 
@@ -29,7 +28,9 @@ def resumed_adapters(
     return lambda: kind(4 * size * vectors, 4 * down / width, size * up / 2)
 
 
-def learn(run: TrainingRun, loss_at: Callable[[int], Tensor], examples: int, share: tuple[float, float]) -> None:
+def learn(
+    run: TrainingRun, loss_at: Callable[[int], Tensor], examples: int, share: tuple[float, float], rate: float
+) -> None:
     """Of the run's parameters. `share` is where in the budget it is meant to begin, and where it ends."""
     parameters = run.state["parameters"]
     optimiser = torch.optim.Adam(parameters, betas=(0.9, 0.99))
@@ -42,7 +43,7 @@ def learn(run: TrainingRun, loss_at: Callable[[int], Tensor], examples: int, sha
             break
         run.tick(f"Learning, in epoch {step // examples + 1}")
         optimiser.param_groups[0]["lr"] = (
-            _LEARNING_RATE * min(1, (step + 1) / _WARM_UP_STEPS) * (1 + math.cos(math.pi * done)) / 2
+            rate * min(1, (step + 1) / _WARM_UP_STEPS) * (1 + math.cos(math.pi * done)) / 2
         )
         optimiser.zero_grad()
         loss_at(step).backward()

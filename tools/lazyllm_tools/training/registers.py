@@ -33,6 +33,7 @@ logger = logging.getLogger("lazyllm_tools")
 REGISTERS_A_TILE, RANK, ANSWER_TOKENS = 8, 16, 16
 _QUESTIONS_A_PICTURE, _HELD_OUT = 3, 16
 _ANY_QUESTION = "What is this?"
+_LEARNING_RATE = 4e-3
 _ANSWERING, _LEARNING = 0.5, 0.97
 """Where each ends, as a share of the budget."""
 
@@ -138,7 +139,7 @@ def _learn(
         example = examples[step % len(examples)]
         return _divergence(student.logits(registers(), example), example).mean()
 
-    learn(run, loss_at, len(examples), (_ANSWERING, _LEARNING))
+    learn(run, loss_at, len(examples), (_ANSWERING, _LEARNING), _LEARNING_RATE)
     return registers()
 
 

@@ -20,7 +20,9 @@ from lazyllm_tools.training.run import TrainingRun
 from lazyllm_tools.training.storage import as_arrays, store_addition
 from lazyllm_tools.training.stream_model import StreamModel
 
-STREAMS, RANK, ANSWER_TOKENS = 4, 8, 128
+STREAMS, ANSWER_TOKENS = 4, 128
+RANK, _LEARNING_RATE = 64, 1.2e-2
+"""With a rank of 8, or a third of this rate, they learn even ten answers slowly."""
 _HELD_OUT, _BATCH = 6, 16
 _ANSWERING, _LEARNING = 0.35, 0.92
 """Where each ends, as a share of the budget. Measuring has the rest."""
@@ -81,7 +83,7 @@ def _learn(model: StreamModel, prompts: Prompts, device: torch.device, run: Trai
         logits = model.logits(streams(), states(step % len(texts)), tokens, streams_now)
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    learn(run, loss_at, len(texts), (_ANSWERING, _LEARNING))
+    learn(run, loss_at, len(texts), (_ANSWERING, _LEARNING), _LEARNING_RATE)
     return as_arrays(streams())
 
 
