@@ -13,9 +13,9 @@
 
 namespace experts {
 
-constexpr int STRIP = 16, LINE = 64;        // A strip of floats fills a cache line.
-constexpr int ROWS = LANES / 4, QUAD = 4;   // A tile of sums, which the registers hold.
-constexpr int64_t MOST_INPUTS = 1 << 15;    // A widened strip lies on the stack.
+constexpr int STRIP = 16, LINE = 64;           // A strip of floats fills a cache line.
+constexpr int ROWS = LANES * 3 / 8, QUAD = 4;  // A tile of sums, which the registers hold.
+constexpr int64_t MOST_INPUTS = 1 << 15;       // A widened strip lies on the stack.
 typedef float Quad __attribute__((vector_size(4 * QUAD)));
 
 struct Pair {
@@ -118,14 +118,14 @@ inline void multiply(const float* const (&rows)[ROWS], const float* weights, con
 #pragma GCC unroll 4
       for (int fetched = 0; fetched < QUAD * int(sizeof(Register)); fetched += LINE, line += LINE)
         __builtin_prefetch(line, 0, 2);
-#pragma GCC unroll 16
+#pragma GCC unroll 24
       for (int each = 0; each < ROWS * QUAD; ++each) {
         auto& sum = sums[each / QUAD][each % QUAD];
         sum += load(rows[each / QUAD] + at) * load(weights + each % QUAD * inputs + at);
         asm("" : "+v"(sum));  // Or GCC copies every sum in every step.
       }
     }
-#pragma GCC unroll 4
+#pragma GCC unroll 6
     for (int row = 0; row < ROWS; ++row) {
       const auto& [a, b, c, d] = sums[row];
       products[row][quad] = quad_totals(a, b, c, d);
