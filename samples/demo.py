@@ -13,7 +13,7 @@ def compare(llm, chat):
     """Prints both answers, and returns the pruned one's figures."""
     dense, pruned = (llm.generate(chat, max_new_tokens=32, policy=policy) for policy in ("dense", "default"))
     for name, answer in ("Unpruned", dense), ("Pruned", pruned):
-        print(f"  {name + ':':9} first token in {answer.stats.ttft_s:.2f} s. {shorten(answer.text, 90)}")
+        print(f"  {name + ':':9} first token in {answer.stats.ttft_s:.2f} s. {shorten(answer.text, 120)}")
     return pruned.stats
 
 
@@ -28,8 +28,8 @@ question = "Where is the duplicate key for the light tower stored?"
 print(f"\n1. Choosing passages, for a reworded question: {question}")
 stats = compare(llm, chat := about_the_log(question))
 passages = llm.preview(chat).passages
-best = max(passages, key=lambda passage: passage.score or 0)
-print(f"  {sum(each.kept for each in passages)} of {len(passages)} passages stayed. The best: ...{best.text[-70:]}")
+ending = max(passages, key=lambda passage: passage.score or 0).text.rpartition(". ")[2]
+print(f"  {sum(each.kept for each in passages)} of {len(passages)} passages stayed. The best ends: {ending}")
 print(f"  That left {stats.prompt_computed:.0%} of the work on {stats.prompt_tokens} tokens.")
 
 request = "Summarise the log."
