@@ -14,7 +14,8 @@ def test_export_then_run(checkpoint, tmp_path):
     options = "--no-calibrate", "--target", "onnxruntime"
     status, _, progress = command("lazyllm-export", "--model", checkpoint, "--out", out, *options)
     assert status == 0
-    assert "Layer 5" in progress
+    assert "[2/14] Layer 0\n" in progress
+    assert "[14/14] Checksums\n" in progress
     status, printed, notes = command("lazyllm-run", out, "--chat", "--prompt", "Hello", "--max-new-tokens", "9")
     assert (status, printed) == (0, LLM(out).generate([{"role": "user", "content": "Hello"}], 9).text + "\n")
     assert "prunes nothing" in notes
