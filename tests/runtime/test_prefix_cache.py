@@ -109,6 +109,13 @@ def test_a_chats_next_turn_starts_after_the_reply(bundle, reusing, llm, backend,
     assert assert_same(reusing, llm, SHARED[:33] + reply + SHARED[:9], policy).reused_tokens == 33 + 79
 
 
+@pytest.mark.parametrize("length", range(32, 36))
+def test_a_salted_reply_is_kept_wherever_it_starts(reusing, length):
+    reply = reusing.generate(SHARED[:length], 20, "dense", cache_salt="a").token_ids
+    turns = (reusing.generate(SHARED[:length] + reply + SHARED[:9], 1, "dense", cache_salt=salt) for salt in "ab")
+    assert [each.stats.reused_tokens for each in turns] == [length + 19, 0]
+
+
 def test_a_reply_to_a_thinned_prompt_is_not_kept(reusing, llm):
     reply = reusing.generate(SHARED, 20, {"critiprefill": SETTINGS}).token_ids
     assert assert_same(reusing, llm, SHARED + reply, "dense").reused_tokens == 16

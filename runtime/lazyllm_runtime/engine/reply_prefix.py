@@ -36,7 +36,8 @@ class ReplyPrefix:
     def keep(self, generated: Sequence[int], length: int) -> None:
         """`length` tokens are in the caches: not the last generated one, but maybe drafts from past the end."""
         prompt, manifest, shareable = self._prompt, self._backend.manifest, self._prompt.shareable_ids()
-        token_ids = np.append(shareable, prompt.salted(np.array(generated, np.int64)))[:length]
+        reply = prompt.salted(np.append(prompt.token_ids, np.array(generated, np.int64)))[len(prompt.token_ids) :]
+        token_ids = np.append(shareable, reply)[:length]
         # A snapshot of recurrent states is large, and of no use unless every token of the reply comes back.
         if manifest.recurrences or not len(token_ids) > len(shareable) == len(prompt.token_ids):
             return
