@@ -21,7 +21,7 @@ def about_the_log(request):
     return [{"role": "user", "content": f"{LOG}\n\n{request}"}]
 
 
-llm = LLM(sys.argv[1], prefix_cache_mb=0)  # Or the second request would reuse the first one's work.
+llm = LLM(sys.argv[1])
 llm.generate(about_the_log("Where is the spare key to the lighthouse?"), max_new_tokens=2)  # A warm-up.
 
 question = "Where is the duplicate key for the light tower stored?"

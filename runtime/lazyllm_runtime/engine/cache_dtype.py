@@ -1,6 +1,5 @@
 """Choose how a model's keys and values are held."""
 
-import hashlib
 import logging
 
 import numpy as np
@@ -10,6 +9,7 @@ from tokenizers import Tokenizer
 from lazyllm_plugins.cache import read_cached, write_cached
 from lazyllm_runtime.backends.base import Backend
 from lazyllm_runtime.backends.memory import Indices
+from lazyllm_runtime.bundle.additions import weights_digest
 from lazyllm_runtime.cache.kv_pool import KVPool
 from lazyllm_runtime.engine.forward import ForwardPass, in_chunks
 from lazyllm_runtime.engine.observer import UNOBSERVED
@@ -57,10 +57,7 @@ def set_cache_dtype(backend: Backend, dtype: str, tokenizer: Tokenizer | None) -
 def _smallest_safe(backend: Backend, tokenizer: Tokenizer | None) -> str:
     """Some models have keys that eight bits cannot hold, so each bundle is tried once."""
     manifest = backend.manifest
-    weights = [
-        (role, file.size, file.crc32) for role, file in sorted(manifest.files.items()) if role.startswith("layer_")
-    ]
-    name = f"kv-cache-dtype-{hashlib.sha256(repr((weights, __version__)).encode()).hexdigest()[:24]}"
+    name = f"kv-cache-dtype-{weights_digest(manifest)}-{__version__}"
     if (dtype := read_cached(name).decode(errors="replace")) not in backend.cache_dtypes:
         token_ids = tokenizer.encode(_PROBE).ids if tokenizer else list(_PROBE.encode())
         probe = np.array(token_ids[: min(_PROBE_TOKENS, manifest.shape.max_context)]) % manifest.shape.vocab_size

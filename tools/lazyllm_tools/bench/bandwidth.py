@@ -44,4 +44,4 @@ def cache_bytes(rows: CacheRows, tokens_per_layer: Sequence[int]) -> int:
     manifest = rows.manifest
     layers = manifest.attending(range(manifest.shape.layers))
     numbers = sum(2 * tokens_per_layer[each] * manifest.heads_of(each).kv_heads * rows.width(each) for each in layers)
-    return numbers * DTYPES[manifest.dtype].itemsize + 4 * manifest.state_size(manifest.shape.layers)
+    return numbers * DTYPES[manifest.dtype].itemsize + manifest.state_bytes
