@@ -1,7 +1,8 @@
 """A narrow task for Speculative Streaming: requests for SQL, which have formulaic answers.
 
-`records` writes prompts for lazyllm-train. `overfit` trains on ten of them and measures on the same ones, which tells a
-fault from a lack of data. It stores those streams in the bundle, so give it a copy.
+`records` writes prompts for lazyllm-train, and two sets for speculation.py: more of the same, and some on other tables.
+`overfit` trains on ten prompts and measures on the same ones, which tells a fault from a lack of data. It stores those
+streams in the bundle, so give it a copy.
 """
 
 import argparse
@@ -27,6 +28,12 @@ TABLES = {
     "movies": ("director", "language", "budget", "rating"),
     "patients": ("ward", "doctor", "weight", "visits"),
 }
+OTHER_TABLES = {
+    "trees": ("species", "park", "height", "girth"),
+    "invoices": ("customer", "currency", "total", "discount"),
+    "players": ("team", "position", "goals", "minutes"),
+    "rooms": ("hotel", "floor", "rate", "beds"),
+}
 REQUESTS = (
     "For each {group}, give the average {number} of the {table} whose {other} is above {limit}, highest first.",
     "How many {table} are there for each {group}? Keep only those with more than {few}.",
@@ -42,11 +49,11 @@ EXAMPLE = (  # Without one, a small model explains every query in prose.
 HELD_OUT = 30
 
 
-def chats(count: int) -> list[list[dict[str, str]]]:
+def chats(count: int, tables: dict[str, tuple[str, ...]] = TABLES) -> list[list[dict[str, str]]]:
     """Distinct, and the same in every run."""
     generator, texts = random.Random(0), {}
     while len(texts) < count:
-        table, columns = generator.choice([*TABLES.items()])
+        table, columns = generator.choice([*tables.items()])
         (number, other), group = generator.sample(columns[2:], 2), generator.choice(columns[:2])
         few, limit = generator.randint(2, 20), 10 * generator.randint(3, 90)
         request = generator.choice(REQUESTS).format(
@@ -58,9 +65,10 @@ def chats(count: int) -> list[list[dict[str, str]]]:
 
 def write_records(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    lines = [json.dumps({"messages": chat}) + "\n" for chat in chats(2000 + HELD_OUT)]
-    (folder / "held_out.jsonl").write_text("".join(lines[:HELD_OUT]))
-    (folder / "training.jsonl").write_text("".join(lines[HELD_OUT:]))
+    alike = chats(2000 + HELD_OUT)
+    sets = {"held_out": alike[:HELD_OUT], "training": alike[HELD_OUT:], "other_tables": chats(HELD_OUT, OTHER_TABLES)}
+    for name, each in sets.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in each))
 
 
 def overfit(folder: Path, budget_s: float, threads: int) -> None:
