@@ -43,6 +43,7 @@ def comparison(baseline: list[Completion], tried: list[Completion]) -> str:
         f"{len(pairs)} | {decoded_tokens(*baseline)} | {tokens_a_second(*baseline):.1f} "
         f"| {tokens_a_second(*tried) / tokens_a_second(*baseline):.2f}x | {min(gains):.2f}x "
         f"| {tokens_a_pass(*baseline):.2f}, {tokens_a_pass(*tried):.2f} "
+        f"| {sum(out.stats.accepted_tokens for out in tried)} of {sum(out.stats.drafted_tokens for out in tried)} "
         f"| {sum(old.token_ids == new.token_ids for old, new in pairs)}"
     )
 
@@ -65,7 +66,8 @@ def main() -> None:
     # With the prefix cache, both runs of a prompt start from the same prefill.
     llm, kinds = LLM(options.bundle, threads=options.threads, prefix_cache_mb=1024), options.speculate
     llm.generate(chat(PARAGRAPHS[0]), 16, "dense", speculate=kinds[1])
-    print(f"| Prompts | Count | Tokens | {kinds[0]}, tokens/s | {kinds[1]} | Slowest | Tokens a pass | Same answer |")
+    speeds = f"{kinds[0]}, tokens/s | {kinds[1]} | Slowest"
+    print(f"| Prompts | Count | Tokens | {speeds} | Tokens a pass | Accepted | Same answer |")
     for name, prompts in (records or own_prompts(options.limit)).items():
         runs = {kind: [] for kind in kinds}
         for index, prompt in enumerate(prompts):
