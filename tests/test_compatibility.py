@@ -228,7 +228,7 @@ def test_public_names():
         (LLM.close, "self", ""),
         (LLM.next_logits, "self prompt policy", ""),
         (lazyllm_export.export, "model out", "revision target dtype quantize max_context force progress threads"),
-        (lazyllm_export.export, "model out", "fit_text time_budget"),
+        (lazyllm_export.export, "model out", "fit_text fit_tokens time_budget"),
     ],
 )
 def test_public_arguments(function, positional, keywords):
@@ -243,7 +243,7 @@ def test_public_arguments(function, positional, keywords):
         (run_prompt, "prompt prompt-file chat policy max-new-tokens temperature top-p top-k seed stop json"),
         (run_prompt, "backend device threads explain system messages query special-tokens-in-messages"),
         (run_prompt, "speculate image detail"),
-        (export_bundle, "fit-text time-budget reranker text-only"),
+        (export_bundle, "fit-text fit-tokens time-budget reranker text-only"),
         (train_bundle, "images detail"),
         (bench_bundle, "speculate"),
         (serve_bundle, "cors-origin documents-cache documents-cache-mb"),

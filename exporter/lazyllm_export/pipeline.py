@@ -76,13 +76,14 @@ def export(
     progress: Progress | None = None,
     threads: int | None = None,
     fit_text: str | None = None,
+    fit_tokens: int | None = None,
     time_budget: float | None = None,
     text_only: bool = False,
 ) -> None:
     """Export a Hub id, a folder or an alias to the folder `out`.
 
     `progress` is called before each step with its description, the steps done and the steps in all.
-    `fit_text` and `time_budget`, in seconds, are for the precisions that are fitted to text.
+    `fit_text`, `fit_tokens` and `time_budget`, in seconds, are for the precisions that are fitted to text.
     `text_only` takes the language model alone from a checkpoint that also takes images or sound.
     """
     model, out = require_path("model", model), require_path("out", out)
@@ -100,8 +101,8 @@ def export(
         )
     if quantize is not None and str(quantize) not in QUANTISED_BITS | FITTED:
         raise LazyLLMError(f"quantize must be one of {', '.join(QUANTISED_BITS | FITTED)}, not {quantize!r}")
-    if (fit_text, time_budget) != (None, None) and quantize not in FITTED:
-        raise LazyLLMError(f"a text to fit on and a time budget are for quantize {', '.join(FITTED)} only")
+    if (fit_text, fit_tokens, time_budget) != (None, None, None) and quantize not in FITTED:
+        raise LazyLLMError(f"a text to fit on, its length and a time budget are for quantize {', '.join(FITTED)} only")
     require_flag("text_only", text_only)
     if not isinstance(fit_text, str | None):
         raise LazyLLMError(f"fit_text must be the text itself, not {type(fit_text).__name__}")
@@ -119,7 +120,7 @@ def export(
             )
             if quantize in FITTED and graphs.experts:
                 raise LazyLLMError(f"{quantize} is not supported for a mixture of experts; use w8a8, int8 or int4")
-            fit = Fit(checkpoint, graphs.shape, fit_text, time_budget) if quantize in FITTED else None
+            fit = Fit(checkpoint, graphs.shape, fit_text, fit_tokens, time_budget) if quantize in FITTED else None
             job = _Export(checkpoint, graphs, target, dtype, quantize, fit, progress)
             if reason:
                 device = "CPU" if target == "onnxruntime" else "GPU"

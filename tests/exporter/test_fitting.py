@@ -105,6 +105,27 @@ def test_training_lowers_the_error_of_the_rows_that_it_trains_on():
     assert output_error(rows @ stored.matrix("w", palette.parts()).T, exact) < 0.8 * before
 
 
+@pytest.mark.parametrize(("tokens", "batches"), [(20 * 48, 4 * 2), (100 * 48, 6 * 12)])
+def test_a_longer_text_gets_more_passes(tokens, batches):
+    weight, rows, seen = torch.randn(8, 64), torch.randn(text.sequences_for(tokens), 2, 64), []
+    palette = Palette.fitted(weight, torch.ones(1, 64), InputStatistics(torch.eye(64), torch.eye(64)), 3)
+
+    def run(matrices, part):
+        seen.append(part)
+        return rows[part] @ matrices["w"].T
+
+    train_palettes({"w": palette}, run, rows @ weight.T, math.inf)
+    assert len(seen) == batches
+
+
+@pytest.mark.parametrize("given", [None, TEXT], ids=["its own text", "a given text"])
+def test_fit_tokens_sets_how_much_text_is_fitted_on(given, small, tmp_path, monkeypatch):
+    shapes, run = [], layerwise.LayerwiseFit.run
+    monkeypatch.setattr(layerwise.LayerwiseFit, "run", lambda self, ids: shapes.append(ids.shape) or run(self, ids))
+    export(small, tmp_path / "engines", target="onnxruntime", quantize="int4-fit", fit_text=given, fit_tokens=1500)
+    assert shapes == [(31, 48)]
+
+
 def test_training_that_does_harm_is_undone(small, tmp_path, monkeypatch):
     def harm(palettes, *_):
         for palette in palettes.values():
@@ -198,6 +219,9 @@ def test_a_head_is_fitted_in_blocks_with_the_same_result(small, bundles, tmp_pat
         ({"quantize": "palette4", "time_budget": 0}, "above 0 seconds"),
         ({"quantize": "palette4", "time_budget": float("nan")}, "time_budget"),
         ({"quantize": "int4", "fit_text": TEXT}, "int4-fit, palette4, palette3 only"),
+        ({"quantize": "palette4", "fit_tokens": 100}, "fit_tokens must be a whole number of at least"),
+        ({"quantize": "palette4", "fit_tokens": 10**9}, "fit_tokens must be at most"),
+        ({"quantize": "w8a8", "fit_tokens": 4096}, "int4-fit, palette4, palette3 only"),
         ({"time_budget": 5}, "int4-fit, palette4, palette3 only"),
     ],
 )

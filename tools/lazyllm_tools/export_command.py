@@ -46,6 +46,9 @@ def export_bundle(
     fit_text: Annotated[
         Path | None, Option(help="A text file to fit int4-fit or a palette on. Default: the model writes one.")
     ] = None,
+    fit_tokens: Annotated[
+        int | None, Option(help="Tokens of that text to fit on. More take more time and memory. Default: 8192.")
+    ] = None,
     time_budget: Annotated[float | None, Option(help="About this many seconds for that fitting. Default: 600.")] = None,
     reranker: RerankerOption = None,
     text_only: Annotated[
@@ -71,6 +74,7 @@ def export_bundle(
             progress=progress,
             threads=threads,
             fit_text=read_text(fit_text, str(fit_text), _MOST_FIT_CHARACTERS) if fit_text else None,
+            fit_tokens=fit_tokens,
             time_budget=time_budget,
             text_only=text_only,
         )

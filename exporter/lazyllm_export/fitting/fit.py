@@ -11,7 +11,7 @@ from lazyllm_export.checkpoint import Checkpoint
 from lazyllm_export.fitting.formats import Format, Parts
 from lazyllm_export.fitting.layerwise import LayerwiseFit
 from lazyllm_export.fitting.store import FitStore
-from lazyllm_export.fitting.text import given_tokens, sampled_tokens
+from lazyllm_export.fitting.text import given_tokens, sampled_tokens, sequences_for
 from lazyllm_export.machine import physical_memory
 from lazyllm_export.streamed_model import streamed_model
 from lazyllm_runtime.bundle.manifest import ModelShape
@@ -24,11 +24,13 @@ _MEMORY_SHARE = 0.25
 
 
 class Fit:
-    def __init__(self, checkpoint: Checkpoint, shape: ModelShape, text: str | None, budget_s: float | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, shape: ModelShape, text: str | None, tokens: int | None, budget_s: float | None
+    ) -> None:
         """It refuses an unusable text, before any weight is downloaded."""
-        self._checkpoint, self._shape = checkpoint, shape
+        self._checkpoint, self._shape, self._sequences = checkpoint, shape, sequences_for(tokens)
         self._budget_s = DEFAULT_BUDGET_S if budget_s is None else budget_s
-        self._given = None if text is None else given_tokens(text, checkpoint.tokenizer(), shape)
+        self._given = None if text is None else given_tokens(text, checkpoint.tokenizer(), shape, self._sequences)
         self._format: Format
 
     def run(self, form: Format, weight: Callable[[str], Tensor], report: Callable[[str], None]) -> None:
@@ -55,7 +57,7 @@ class Fit:
     @cached_property
     def _store(self) -> FitStore:
         """Named by everything that its contents depend on."""
-        text = None if self._given is None else self._given.tolist()
+        text = self._sequences if self._given is None else self._given.tolist()
         settings = __version__, self._checkpoint.stamp(), self._shape, self._format, self._budget_s, text
         return FitStore(hashlib.sha256(repr(settings).encode()).hexdigest())
 
@@ -65,4 +67,4 @@ class Fit:
         if 4 * model.num_parameters() < _MEMORY_SHARE * physical_memory():
             model = streamed_model(config, cache(weight))
         deadline = began + _SAMPLING_SHARE * self._budget_s
-        return sampled_tokens(model, self._checkpoint.tokenizer(), self._shape, deadline)
+        return sampled_tokens(model, self._checkpoint.tokenizer(), self._shape, self._sequences, deadline)

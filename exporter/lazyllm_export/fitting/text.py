@@ -12,42 +12,48 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from lazyllm_runtime.bundle.manifest import ModelShape
-from lazyllm_runtime.errors import LazyLLMError
+from lazyllm_runtime.errors import LazyLLMError, require_integer
 
 _SEQUENCES, _LENGTH = 64, 128
 _FEWEST_SEQUENCES, _LEAST_LENGTH = 8, 32
-_MOST_CACHE_BYTES = 2**31
+_MOST_SEQUENCES, _MOST_CACHE_BYTES = 1024, 2**31
 
 
-def given_tokens(text: str, tokenizer: Any, shape: ModelShape) -> Tensor:
+def sequences_for(tokens: int | None) -> int:
+    if tokens is None:
+        return _SEQUENCES
+    return require_integer("fit_tokens", tokens, _FEWEST_SEQUENCES * _LENGTH, _MOST_SEQUENCES * _LENGTH) // _LENGTH
+
+
+def given_tokens(text: str, tokenizer: Any, shape: ModelShape, sequences: int) -> Tensor:
     """[sequences, tokens], spread evenly over the text."""
     if tokenizer is None:
         raise LazyLLMError("the checkpoint has no tokenizer, so it cannot be fitted to your text")
     encode, length = tokenizer.backend_tokenizer.encode, min(_LENGTH, shape.max_context)
-    piece = max(16 * length, -(-len(text) // _SEQUENCES))  # Only the start of each is read, however long the text.
+    piece = max(16 * length, -(-len(text) // sequences))  # Only the start of each is read, however long the text.
     tokens = []
     for start in range(0, len(text), piece):
         tokens += encode(text[start : start + min(piece, 64 * length)], add_special_tokens=False).ids
     if (count := len(tokens) // length) < _FEWEST_SEQUENCES:
         raise LazyLLMError(
             f"the text to fit on has {len(tokens)} tokens, and needs at least {_FEWEST_SEQUENCES * length}; "
-            f"up to {_SEQUENCES * length} are used"
+            f"up to {sequences * length} are used"
         )
     rows = torch.tensor(tokens[: count * length]).view(count, length)
-    rows = rows[torch.linspace(0, count - 1, min(count, _SEQUENCES)).round().long()]
+    rows = rows[torch.linspace(0, count - 1, min(count, sequences)).round().long()]
     opening = torch.tensor(encode("").ids, dtype=torch.int64).expand(len(rows), -1)
     return torch.cat([opening, rows], 1)[:, :length] % shape.vocab_size
 
 
 @torch.no_grad()
-def sampled_tokens(model: Any, tokenizer: Any, shape: ModelShape, deadline: float) -> Tensor:
+def sampled_tokens(model: Any, tokenizer: Any, shape: ModelShape, sequences: int, deadline: float) -> Tensor:
     """[sequences, tokens] The model continues varied openings. Past the deadline, they are fewer or shorter."""
     length, seeded = min(_LENGTH, shape.max_context), torch.Generator().manual_seed(0)
-    openings = [*islice(cycle(_openings(tokenizer, shape)), _SEQUENCES)]
+    openings = [*islice(cycle(_openings(tokenizer, shape)), sequences)]
     cache_bytes = 8 * shape.layers * shape.kv_heads * shape.head_size * length
     at_once, batches = max(_FEWEST_SEQUENCES, _MOST_CACHE_BYTES // cache_bytes), list[Tensor]()
     cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"  # It was renamed.
-    for start in range(0, _SEQUENCES, at_once):
+    for start in range(0, sequences, at_once):
         batch, cache = openings[start : start + at_once], None
         columns = [torch.tensor([opening[0] for opening in batch])]
         while len(columns) < length:

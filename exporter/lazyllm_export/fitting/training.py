@@ -14,9 +14,17 @@ RunLayer = Callable[[Mapping[str, Tensor], slice], Tensor]
 
 HELD_OUT = slice(0, 4)
 """The sequences that say whether training helped. Nothing is fitted on them."""
-_BATCH, _MOST_EPOCHS = 8, 4
-_WEIGHT_RATE, _SCALE_RATE = 0.02, 1e-3
-"""Of the gap between centroids, and of a row's scale."""
+_BATCH = 8
+_SCALE_RATE = 1e-3
+"""Of a row's scale."""
+
+
+def _schedule(batches: int) -> tuple[int, float]:
+    """The epochs, and the weights' learning rate as a share of the gap between centroids.
+
+    A longer text bears more of both. The rates are the best tried on 8 batches and on 24.
+    """
+    return max(4, batches // 2), min(0.05, max(0.02, batches / 400))
 
 
 def output_error(found: Tensor, exact: Tensor) -> Tensor:
@@ -29,9 +37,10 @@ def train_palettes(palettes: Mapping[str, Palette], run: RunLayer, exact: Tensor
     batches = [slice(start, start + _BATCH) for start in range(HELD_OUT.stop, len(exact), _BATCH)]
     scales = {name: each.scales for name, each in palettes.items()}
     gains = {name: torch.zeros_like(each, requires_grad=True) for name, each in scales.items()}
-    groups = [{"params": [each.weights.requires_grad_()], "lr": _WEIGHT_RATE * each.gap} for each in palettes.values()]
+    epochs, weight_rate = _schedule(len(batches))
+    groups = [{"params": [each.weights.requires_grad_()], "lr": weight_rate * each.gap} for each in palettes.values()]
     optimiser = torch.optim.Adam([*groups, {"params": [*gains.values()], "lr": _SCALE_RATE}], eps=1e-20, fused=True)
-    rates, began, steps = [group["lr"] for group in optimiser.param_groups], perf_counter(), _MOST_EPOCHS * len(batches)
+    rates, began, steps = [group["lr"] for group in optimiser.param_groups], perf_counter(), epochs * len(batches)
     for step in range(steps):
         done = max(step / steps, (perf_counter() - began) / max(1e-9, deadline - began))
         if done >= 1:
