@@ -73,7 +73,7 @@ def run_prompt(
     ] = None,
     special_tokens_in_messages: SpecialTokensOption = False,
     speculate: Annotated[
-        str | None, Option(help="off, lookup or streams. The answer is the same. Default: the fastest.")
+        str | None, Option(help="off, lookup or streams. Quantised answers may differ. Default: the fastest.")
     ] = None,
     image: Annotated[
         list[Path] | None, Option(help="A picture to put before the prompt. May be repeated. Implies --chat.")
