@@ -20,6 +20,7 @@ from lazyllm_tools.training.registers import RANK, REGISTERS_A_TILE
 from lazyllm_tools.training.storage import store_addition
 
 QUESTION = "Describe this picture for someone who cannot see it, and read out any text that it has, line by line."
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 def export_llava_shape(folder: Path) -> None:
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--llava-shape", action="store_true", help="make the bundle first, in that folder")
     parser.add_argument("--checkpoint", help="a SmolVLM, to time transformers on")
+    parser.add_argument("--peer-dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="bfloat16 is slow on AVX2")
     parser.add_argument("--detail", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
@@ -84,8 +86,8 @@ def main() -> None:
     ]
     if llm._model.registers:
         engines["registers"] = lambda: llm.generate(chat, 1, "registers")
-    for dtype in (torch.float32, torch.bfloat16) if options.checkpoint else ():
-        engines[f"transformers, {dtype}"] = peer(options.checkpoint, dtype, picture, options.detail != "low")
+    for name in options.peer_dtypes if options.checkpoint else ():
+        engines[f"transformers, {name}"] = peer(options.checkpoint, DTYPES[name], picture, options.detail != "low")
     times = {name: [] for name in engines}
     for _ in range(options.rounds + 1):
         for name, engine in engines.items():

@@ -19,7 +19,7 @@ def log_probabilities(model: Model, tokens: list[int], context: int) -> np.ndarr
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundles", type=Path, nargs="+", help="the floating-point one first")
-    parser.add_argument("--text", type=Path, action="append", required=True)
+    parser.add_argument("--text", type=Path, nargs="+", action="extend", required=True)
     parser.add_argument("--context", type=int, default=300, help="tokens to prefill")
     parser.add_argument("--tokens", type=int, default=200, help="tokens to predict after them")
     parser.add_argument("--threads", type=int)
@@ -28,6 +28,7 @@ def main() -> None:
     count, exact = options.context + options.tokens, {}
     for bundle, dtype in zip(options.bundles, options.kv_cache_dtypes or ["auto"] * len(options.bundles), strict=True):
         model = Model.load(bundle, EngineSettings(threads=options.threads, kv_cache_dtype=dtype))
+        figures = []
         for path in options.text:
             tokens = model.encoder.encode(path.read_text(encoding="utf-8-sig")[: 8 * count])[:count]
             found, following = log_probabilities(model, tokens, options.context), tokens[options.context :]
@@ -37,6 +38,9 @@ def main() -> None:
             same = (found.argmax(1) == reference.argmax(1)).mean()
             print(f"{bundle}, {dtype}, {path}: ", end="")
             print(f"perplexity {perplexity:.2f}, KL {divergence:.4f}, same best token {same:.1%}")
+            figures.append((divergence, same))
+        divergence, same = np.mean(figures, 0)
+        print(f"{bundle}, {dtype}, the mean: KL {divergence:.4f}, same best token {same:.1%}", flush=True)
         model.engine.close()
 
 
