@@ -17,9 +17,9 @@ from lazyllm_tools.evaluation.records import read_data
 from lazyllm_tools.evaluation.top_passages import BM25, TopPassages
 
 
-def peak_and_score(bundle: Path, data: Path, limit: int, threads: int | None) -> tuple[float, float]:
+def peak_and_score(bundle: Path, data: Path, limit: int, settings: dict) -> tuple[float, float]:
     """The peak is in MiB, after a prompt of 512 tokens."""
-    llm = LLM(bundle, threads=threads)
+    llm = LLM(bundle, **settings)
     llm.generate(list(range(512)), 8, "dense")
     peak, records = (
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
@@ -38,13 +38,15 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=50)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--kv-cache-dtype", default="auto")
     options = parser.parse_args()
+    settings = {"threads": options.threads, "kv_cache_dtype": options.kv_cache_dtype}
     for bundle in options.bundles:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            peak, score = fresh.submit(peak_and_score, bundle, options.data, options.limit, options.threads).result()
+            peak, score = fresh.submit(peak_and_score, bundle, options.data, options.limit, settings).result()
         size = sum(each.size for each in Bundle(bundle).manifest.files.values()) / 2**20
         print(f"{bundle}: {size:.0f} MiB on disk, a peak of {peak:.0f}, and a score of {score:.1f}", flush=True)
-    engines = {str(each): partial(our_tokens, LLM(each, threads=options.threads), "dense") for each in options.bundles}
+    engines = {str(each): partial(our_tokens, LLM(each, **settings), "dense") for each in options.bundles}
     prompt = read_data(Bundle(options.bundles[0]), [options.data], None, 1, False).records[0].prompt.tolist()
     compare(engines, prompt, 24, options.rounds)
 
