@@ -20,7 +20,7 @@ from lazyllm_tools.training.registers import RANK, REGISTERS_A_TILE
 from lazyllm_tools.training.storage import store_addition
 
 QUESTION = "Describe this picture for someone who cannot see it, and read out any text that it has, line by line."
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPES = "float32", "bfloat16"
 
 
 def export_llava_shape(folder: Path) -> None:
@@ -87,7 +87,8 @@ def main() -> None:
     if llm._model.registers:
         engines["registers"] = lambda: llm.generate(chat, 1, "registers")
     for name in options.peer_dtypes if options.checkpoint else ():
-        engines[f"transformers, {name}"] = peer(options.checkpoint, DTYPES[name], picture, options.detail != "low")
+        dtype = getattr(torch, name)
+        engines[f"transformers, {name}"] = peer(options.checkpoint, dtype, picture, options.detail != "low")
     times = {name: [] for name in engines}
     for _ in range(options.rounds + 1):
         for name, engine in engines.items():

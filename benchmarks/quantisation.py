@@ -19,7 +19,7 @@ def log_probabilities(model: Model, tokens: list[int], context: int) -> np.ndarr
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundles", type=Path, nargs="+", help="the floating-point one first")
-    parser.add_argument("--text", type=Path, nargs="+", action="extend", required=True)
+    parser.add_argument("--text", type=Path, action="append", required=True)
     parser.add_argument("--context", type=int, default=300, help="tokens to prefill")
     parser.add_argument("--tokens", type=int, default=200, help="tokens to predict after them")
     parser.add_argument("--threads", type=int)
